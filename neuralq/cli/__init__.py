@@ -1,0 +1,1 @@
+"""The command line: a config becomes objects of the Python API."""

@@ -1,0 +1,1 @@
+"""Recordings: reading them, cleaning them, and cutting them into histories and windows."""

@@ -1,0 +1,75 @@
+"""One loss, or many alike as one batch: the thing that an optimizer steps."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from neuralq.data.windows import Windows
+from neuralq.losses.objectives import GalerkinLoss, Loss
+
+
+class Single:
+    def __init__(self, loss: Loss) -> None:
+        self.loss = loss
+        self.parameters: list[Tensor] = [each for each in loss.q.parameters() if each.requires_grad]
+
+    def terms(self, windows: Windows) -> dict[str, Tensor]:
+        return self.loss.terms(windows)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that training changes."""
+        return {name: value for name, value in self.loss.state_dict().items() if ".domain." not in name}
+
+    def write_back(self) -> None:
+        """Bring the Q-functions up to date."""
+
+
+class Population:
+    """Losses that differ only in their tensors, which gain a leading dimension under `torch.vmap`."""
+
+    def __init__(self, losses: Sequence[Loss]) -> None:
+        self.losses, self.first = losses, _Terms(losses[0].eval())
+        members = [dict(_Terms(loss).named_parameters()) for loss in losses]
+        self.stacked = {
+            name: torch.stack([member[name].detach() for member in members]).requires_grad_(value.requires_grad)
+            for name, value in members[0].items()
+        }
+        buffers = [dict(_Terms(loss).named_buffers()) for loss in losses]
+        self.constants = {
+            name: torch.stack([member[name] for member in buffers])
+            for name, value in buffers[0].items()
+            if not all(member[name] is value or torch.equal(member[name], value) for member in buffers)
+        }
+        self.parameters = [each for each in self.stacked.values() if each.requires_grad]
+
+    def terms(self, windows: Windows) -> dict[str, Tensor]:
+        if isinstance(loss := self.losses[0], GalerkinLoss):
+            with torch.no_grad():
+                names = [name for name in self.stacked if name.startswith("loss.target.")]
+                followed = [self.stacked[name.replace(".target.", ".q.", 1)] for name in names]
+                torch._foreach_lerp_([self.stacked[name] for name in names], followed, loss.tracking)
+
+        def member(tensors: dict[str, Tensor], costs: Tensor) -> dict[str, Tensor]:
+            own = Windows(**vars(windows) | {"costs": costs})
+            return torch.func.functional_call(self.first, tensors, (own,), tie_weights=False)
+
+        return torch.vmap(member, randomness="different")(self.stacked | self.constants, windows.costs)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value.detach() for name, value in self.stacked.items()}
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        for i, loss in enumerate(self.losses):
+            for name, parameter in loss.q.named_parameters(prefix="loss.q"):
+                parameter.copy_(self.stacked[name][i])
+
+
+class _Terms(nn.Module):
+    def __init__(self, loss: Loss) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, windows: Windows) -> dict[str, Tensor]:
+        return self.loss.terms(windows)

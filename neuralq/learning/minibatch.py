@@ -1,0 +1,151 @@
+"""Minimising a loss with a torch optimizer, in streaming minibatches."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from neuralq.data import ranks
+from neuralq.data.recording import Recording
+from neuralq.data.windows import Windows
+from neuralq.errors import InputError
+from neuralq.learning.cuda_graph import graphed
+from neuralq.learning.learners import Population, Single
+from neuralq.learning.level import anchor, sample_states
+from neuralq.learning.progress import Reporter, State, prefixed, under
+from neuralq.learning.sampler import Sampler
+from neuralq.learning.settings import Minibatch, Objective
+from neuralq.losses.objectives import LOSSES, GalerkinLoss, Loss
+from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.linear import LinearQ
+
+_REPORT_EVERY = 100
+
+
+def descend(
+    qs: Sequence[QFunction],
+    data: Recording,
+    objective: Objective,
+    settings: Minibatch,
+    reporters: Sequence[Reporter],
+    *,
+    seed: int = 0,
+    resume: State | None = None,
+    hold_out: bool = True,
+) -> None:
+    """Train Q-functions of one shape, as one batch if there are several."""
+    sampler = Sampler(qs, data, settings.batch_size, beta=objective.beta, seed=seed, hold_out=hold_out)
+    total = settings.steps or default_steps(qs[0], data, sampler.length, objective)
+    rate = settings.learning_rate or (2e-2 if isinstance(qs[0], LinearQ) else 5e-3)
+    # Descent on a squared residual finds wrong solutions from a cold start, and Galerkin's flow does not.
+    switch = total if objective.loss == "galerkin" else total * 2 // 3
+    stages = [(Objective("galerkin"), range(switch), rate), (objective, range(switch, total), rate / 10)]
+    done = int(resume["step"]) if resume else 0
+    for reporter in reporters:
+        reporter.step += done
+    for number, (stage, steps, peak) in enumerate(stages):
+        if not steps or done > steps.stop:
+            continue
+        if number and done <= steps.start:
+            for q in qs:
+                anchor(q, data)
+                q.close_slack(sample_states(q, data))
+        losses = [_loss(q.train(), stage) for q in qs]
+        descent = _Descent(Single(losses[0]) if len(qs) == 1 else Population(losses), settings, peak)
+        if resume and steps.start < done:
+            descent.load(resume)
+        for step in range(max(done, steps.start), steps.stop):
+            terms = descent.step(sampler[step], peak * _one_cycle((step - steps.start + 0.5) / len(steps)))
+            count = (step - steps.start) % _REPORT_EVERY + 1
+            if any(reporters) and (count == _REPORT_EVERY or step + 1 == steps.stop):
+                descent.learner.write_back()
+                state = partial(descent.state, step + 1)
+                for i, (q, reporter) in enumerate(zip(qs, reporters, strict=True)):
+                    scalars = {f"loss/{name}": float(value.flatten()[i]) for name, value in terms.items()}
+                    reporter(stage.loss, (step + 1) / total, q, scalars, steps=count, state=state)
+        descent.learner.write_back()
+    for q in qs:
+        q.eval().zero_grad()
+
+
+def default_steps(q: QFunction, data: Recording, length: int, objective: Objective) -> int:
+    """More for more data and more dimensions, and for windows that are short beside the plant's motion."""
+    moves = min(len(data), 1_000_000) / q.domain.pace
+    steps = 1500 * max(1, (moves / 1500) ** 0.5) * max(1, len(q.names) / 3) ** 2 * max(1, q.domain.pace / length) ** 0.5
+    steps = min(max(steps, 2000), 20_000) * (1 if objective.loss == "galerkin" else 1.5)
+    return _REPORT_EVERY * math.ceil(steps / _REPORT_EVERY)
+
+
+class _Descent:
+    def __init__(self, learner: Single | Population, settings: Minibatch, rate: float) -> None:
+        self.learner, self.on_gpu = learner, learner.parameters[0].is_cuda
+        self.optimizer = _optimizer(settings.optimizer, learner.parameters, rate)
+        capturable = self.on_gpu and ranks.count() == 1 and self.optimizer.defaults.get("capturable")
+        self.update = graphed(self._update) if capturable else self._update
+
+    def step(self, windows: Windows, rate: float) -> dict[str, Tensor]:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        return self.update(windows)
+
+    def _update(self, windows: Windows) -> dict[str, Tensor]:
+        share = windows[ranks.rank() :: ranks.count()] if ranks.count() > 1 else windows
+        terms = self.learner.terms(share)
+        first, *others = terms.values()
+        loss = sum(others, start=first)
+        gradients = torch.autograd.grad(loss.sum() if loss.dim() else loss, self.learner.parameters, materialize_grads=True)
+        if share is not windows:
+            flat = ranks.add_up(torch.cat([each.flatten() for each in gradients]) * (len(share) / len(windows)))
+            parts = flat.split([each.numel() for each in gradients])
+            gradients = tuple(part.view_as(each).to(each.dtype) for part, each in zip(parts, gradients, strict=True))
+        for parameter, gradient in zip(self.learner.parameters, gradients, strict=True):
+            parameter.grad = gradient.contiguous()
+        self.optimizer.step()
+        return {name: value.detach() for name, value in terms.items()}
+
+    def state(self, step: int) -> State:
+        moments = {
+            f"{index}.{name}": torch.as_tensor(value)
+            for index, entries in self.optimizer.state_dict()["state"].items()
+            for name, value in entries.items()
+            if value is not None
+        }
+        state = {"step": torch.tensor(step), "random": torch.get_rng_state()}
+        return state | prefixed("learner.", self.learner.tensors()) | prefixed("optimizer.", moments)
+
+    @torch.no_grad()
+    def load(self, state: State) -> None:
+        saved = under("learner.", state)
+        for name, value in self.learner.tensors().items():
+            value.copy_(saved[name])
+        moments = {i: under(f"optimizer.{i}.", state) for i in range(len(self.learner.parameters))}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        torch.set_rng_state(state["random"])
+
+
+def _loss(q: QFunction, objective: Objective) -> Loss:
+    if objective.loss == "galerkin":
+        return GalerkinLoss(q)
+    return LOSSES[objective.loss](q, **({} if objective.kappa is None else {"kappa": objective.kappa}))
+
+
+def _optimizer(
+    kind: str | Callable[..., torch.optim.Optimizer], parameters: list[Tensor], rate: float
+) -> torch.optim.Optimizer:
+    if kind == "Adam":
+        on_gpu = parameters[0].is_cuda
+        lr = torch.tensor(rate, device=parameters[0].device) if on_gpu else rate
+        return torch.optim.Adam(parameters, lr=lr, betas=(0.9, 0.99), eps=1e-12, fused=True, capturable=on_gpu)
+    if callable(kind):
+        return kind(parameters, lr=rate)
+    known = {name.lower(): name for name in ["Adam", "AdamW", "Adamax", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD"]}
+    if kind.lower() not in known:
+        raise InputError(f"The optimizer is {kind!r}. Give one of {', '.join(known.values())}.")
+    name = known[kind.lower()]
+    return _optimizer(name if name == "Adam" else getattr(torch.optim, name), parameters, rate)
+
+
+def _one_cycle(done: float) -> float:
+    return min(done / 0.05, 1) * (1 + math.cos(math.pi * done)) / 2

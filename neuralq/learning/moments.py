@@ -1,0 +1,101 @@
+"""The sums through which data enter Newton's method: accumulated once, in chunks, and summed over ranks."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from neuralq.data import ranks
+from neuralq.data.recording import Recording
+from neuralq.data.regression import FOLDS, fold_of
+from neuralq.data.rows import Rows
+from neuralq.losses.linear_residual import Instruments, LinearResidual
+from neuralq.qfunctions.bases import RBF
+from neuralq.qfunctions.linear import LinearQ
+
+_CHUNK_NUMBERS = 4_000_000
+_RIDGE = 1e-13
+
+
+class Moments:
+    """⟨ψ, δ⟩ as a matrix on (theta, value_weights, 1), for each fold of the data; with `square`, ⟨δ, δ⟩.
+
+    Setting ⟨ψ, δ⟩ to zero gives theta as an affine function of value_weights, `generator()`: the
+    projection of the generator (3), which takes J to dJ/dt, onto the basis.
+    """
+
+    def __init__(
+        self, q: LinearQ, *, square: bool = False, beta: float | None = None, instruments: Instruments | None = None
+    ) -> None:
+        self.q, self.square, self.size = q, square, q.theta.shape[-1]
+        self.residual = LinearResidual(q, convex=True, beta=beta, instruments=None if square else instruments)
+        width = self.size + q.value_part.stop + 1
+        shape = (FOLDS, *q.domain.agents, width if square else self.size, width)
+        self.folds = torch.zeros(shape, dtype=torch.float64, device=q.theta.device)
+        self.count = 0
+        self.roughness = 0.0
+
+    def add(self, rows: Rows, total: int | None = None) -> None:
+        """`total` is the recording's length, which lays out the folds. An endless stream has short folds."""
+        matrix, instruments, number = self.residual(rows)
+        left = matrix if self.square else instruments
+        folds, lengths = (fold_of(number, total) if total else number // 256 % FOLDS).unique_consecutive(return_counts=True)
+        runs = (each.split(lengths.tolist(), -2) for each in (left, matrix))
+        for fold, a, b in zip(folds.tolist(), *runs, strict=False):
+            if a.dim() == 2:
+                self.folds[fold].addmm_(a.T, b)
+            else:
+                self.folds[fold] += a.mT @ b
+        self.count += len(number)
+
+    def add_all(self, data: Recording) -> "Moments":
+        for rows in self.q.domain.stream(data, chunk_rows(self.q)):
+            self.add(rows, len(data))
+        if data.shared:
+            ranks.add_up(self.folds)
+        self.count = data.steps
+        return self
+
+    def normal_equations(self, products: Tensor) -> tuple[Tensor, Tensor]:
+        """A and B in A theta = B (value_weights, 1), from any sum of folds."""
+        sign = -1 if self.square else 1
+        return -sign * products[..., : self.size, : self.size], sign * products[..., : self.size, self.size :]
+
+    def penalty(self, gram: Tensor, roughness: float | None = None) -> Tensor:
+        """What is added to A: a ridge at the level of rounding and, for an RBF basis, its roughness."""
+        diagonal = gram.diagonal(dim1=-2, dim2=-1).abs()
+        ridge = torch.diag_embed(_RIDGE * (diagonal + 1e-3 * diagonal.mean(-1, keepdim=True)) + 1e-200)
+        q = self.q
+        if not isinstance(q.basis, RBF):
+            return ridge
+        parts = zip(q.heads, [q.level_part, q.gain_part, q.curvature_part], [1, 1, 100], strict=True)
+        blocks = [scale * q.basis.roughness[part, part] for heads, part, scale in parts for _ in range(heads)]
+        return ridge + (self.roughness if roughness is None else roughness) * torch.block_diag(*blocks)
+
+    def generator(self) -> Tensor:
+        """`[..., size of theta, size of value_weights + 1]`."""
+        gram, cross = self.normal_equations(self.folds.sum(0))
+        return torch.linalg.solve_ex(gram + self.penalty(gram), cross).result
+
+    def choose_roughness(self) -> None:
+        """For an RBF basis: the penalty under which dJ/dt of its smoothest features is best predicted."""
+        if not isinstance(self.q.basis, RBF):
+            return
+        held = self.folds[:3].sum(0)
+        (gram, cross), (held_gram, held_cross) = map(self.normal_equations, (self.folds.sum(0) - held, held))
+        probes = slice(1, 1 + (cross.shape[-1] - 1) // 3)
+
+        def error(roughness: float) -> float:
+            weights = torch.linalg.solve_ex(gram + self.penalty(gram, roughness), cross[..., probes]).result
+            return float((weights * (held_gram @ weights - 2 * held_cross[..., probes])).sum().nan_to_num(math.inf))
+
+        # Past its best, the error only grows as the penalty falls.
+        least = math.inf
+        for roughness in (10.0**power for power in (1, -1, -3, -5, -7)):
+            if (found := error(roughness)) > least:
+                break
+            least, self.roughness = found, roughness
+
+
+def chunk_rows(q: LinearQ) -> int:
+    return max(64 if q.domain.agents else 1024, min(16_384, _CHUNK_NUMBERS // q.theta.numel()))

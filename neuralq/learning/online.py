@@ -1,0 +1,179 @@
+"""On-line learning in constant memory: SDQ (20), SDQ(β) (30), and recursive forms of the other losses."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from neuralq.data.regression import ridge_solve
+from neuralq.data.rows import Rows
+from neuralq.errors import InputError
+from neuralq.learning import newton
+from neuralq.learning.fixed_point import FixedPoint
+from neuralq.learning.moments import Moments
+from neuralq.learning.progress import Reporter
+from neuralq.learning.settings import Objective, Online
+from neuralq.losses.eligibility import Eligibility, affine_weights
+from neuralq.losses.linear_residual import LinearResidual
+from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.linear import LinearQ
+
+_FORGETTING = 3  # a sample at time t weighs t², so what was linearised about early policies fades
+_COLLOCATION = 2_048
+
+
+class OnlineLearner:
+    """Updates a linear Q-function as samples arrive. Read `q.policy` at any moment.
+
+    The result does not depend on how the samples are grouped into calls. With the loss "bellman" this is
+    SDQ-learning, and with `beta` SDQ(β). The other losses update their moments at each block, and
+    their weights whenever the data have grown by a quarter.
+    """
+
+    def __init__(
+        self,
+        q: QFunction,
+        loss: str = "bellman",
+        *,
+        beta: float | None = None,
+        kappa: float | None = None,
+        solver: Online = Online(),  # noqa: B008
+    ) -> None:
+        if not isinstance(q, LinearQ):
+            raise InputError('On-line learning needs a linear basis. For a network use solver = "minibatch".')
+        self.q, self.objective, self.settings = q, Objective(loss, beta, kappa), solver
+        if loss != "bellman" and (q.tied or solver.gain == "scalar" or (q.domain.agents and loss != "galerkin")):
+            raise InputError('On line, tied = true, the scalar gain and many agents each take the loss "bellman".')
+        self.rule = _Descent(q, beta, solver) if loss == "bellman" else _Recursive(q, self.objective)
+        self.samples = 0
+        self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]] = []
+        self._waited, self._last_time, self._restart = 0, -q.domain.period, True
+        self._tail: Rows | None = None
+
+    @property
+    def error(self) -> float | None:
+        """Under the loss "bellman", the mean squared residual of the last block, over the cost's variance."""
+        return self.rule.error if isinstance(self.rule, _Descent) else None
+
+    def update(self, x: Any, u: Any, time: Any = None) -> None:
+        """Take a sample `x[n]`, `u[m]`, or a chunk `x[T, n]`, `u[T, m]`. With no `time` they are a period apart."""
+        domain = self.q.domain
+        x, u = np.array(x, dtype=float, ndmin=1), np.array(u, dtype=float, ndmin=1)
+        if x.ndim == len(domain.agents) + 1:
+            x, u = x[..., None, :], u[..., None, :]
+        length = x.shape[-2]
+        time = self._last_time + domain.period * np.arange(1, length + 1) if time is None else np.array(time, float, ndmin=1)
+        shapes = [(*domain.agents, length, len(names)) for names in (domain.signals.states, domain.signals.inputs)]
+        if [x.shape, u.shape, time.shape] != [*shapes, (length,)]:
+            raise InputError(f"x and u have shapes {x.shape} and {u.shape}, but need {shapes[0]} and {shapes[1]}.")
+        if not length:
+            return
+        increasing = (self._restart or time[0] > self._last_time) and (length == 1 or (np.diff(time) > 0).all())
+        if not (increasing and np.isfinite(x.sum() + u.sum() + time[-1])):
+            raise InputError("Samples must be finite, at increasing times. After a gap, call restart().")
+        self._waiting.append((time, x, u, self._restart))
+        self._waited, self._last_time, self._restart = self._waited + length, time[-1], False
+        if self._waited >= self.settings.block:
+            self._take_waiting(self._waited // self.settings.block * self.settings.block)
+
+    def restart(self) -> None:
+        """The next sample begins a new trajectory."""
+        self._restart = True
+
+    def flush(self) -> None:
+        """Learn from every sample given so far, without waiting for the block to fill."""
+        if self._waited:
+            self._take_waiting(self._waited)
+        self.rule.finish()
+
+    def take(self, rows: Rows) -> None:
+        """Learn from rows of a recording, a block at a time."""
+        history, is_angle = self.q.domain.history, self.q.domain.cost.is_angle
+        for begin in range(0, len(rows), self.settings.block):
+            block = rows[begin : begin + self.settings.block].to(self.q.theta.device)
+            self.samples += len(block)
+            if history.depth:
+                joined = block if self._tail is None else Rows.join([self._tail, block])
+                self._tail = joined[max(0, len(joined) - history.depth - 1) :]
+                block = history.apply(joined, is_angle, len(joined) - len(block))
+            if len(block):
+                self.rule.step(block, self.samples)
+
+    def _take_waiting(self, count: int) -> None:
+        times, xs, us, restarts = zip(*self._waiting, strict=True)
+        time, x, u = np.concatenate(times), np.concatenate(xs, -2), np.concatenate(us, -2)
+        starts = np.zeros(len(time), dtype=bool)
+        starts[np.cumsum([0, *map(len, times[:-1])])] = restarts
+        rest = (time[count:].copy(), x[..., count:, :].copy(), u[..., count:, :].copy())
+        self._waiting, self._waited = [(*rest, False)] if count < len(time) else [], len(time) - count
+        numbers = self.samples + np.arange(len(time))
+        self.take(Rows(*map(torch.from_numpy, (time, x, u, starts, numbers)))[:count])
+
+
+class _Descent:
+    """θ moves against the gradient of the smoothed Bellman error, times a gain that falls as 1/t."""
+
+    def __init__(self, q: LinearQ, beta: float | None, settings: Online) -> None:
+        self.q, self.settings = q, settings
+        self.residual = LinearResidual(q, convex=False, beta=beta)
+        self.eligibility = Eligibility(q, beta) if beta and settings.gain == "scalar" else None
+        size = affine_weights(q).shape[-1] - 1
+        self.curvature = torch.zeros(*q.domain.agents, size, size, dtype=torch.float64, device=q.theta.device)
+        self.error = 0.0
+
+    @torch.no_grad()
+    def step(self, rows: Rows, seen: int) -> None:
+        q, domain = self.q, self.q.domain
+        matrix, weights = self.residual(rows).matrix, affine_weights(q)
+        if not matrix.shape[-2]:
+            return
+        delta, slopes = matrix @ weights[..., None], matrix[..., 1:]
+        gradient, self.error = slopes.mT @ delta / len(rows), float((delta / domain.cost_scale).square().mean())
+        share = min(1.0, _FORGETTING * len(rows) / seen)
+        self.curvature.lerp_(slopes.mT @ slopes / len(rows), share)
+        # How many times the state has moved on, for each parameter. Few times determine nothing.
+        experience = seen / (domain.pace * gradient.shape[-2])
+        if self.settings.gain == "matrix":
+            step = share * ridge_solve(self.curvature, gradient, 1e-10 + 1 / (1 + experience**4))
+        else:
+            if self.eligibility:
+                bracket = self.eligibility(rows) * (domain.cost.weight(rows.states) / domain.mean_weight)[..., None]
+                gradient = self.eligibility.filter.beta**2 * bracket.mean(-2)[..., None]
+            trace = self.curvature.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None] + 1e-200
+            gain = (self.settings.learning_rate or 0.01) * len(rows) / domain.pace / (1 + experience / 100)
+            step = min(gain, 0.5) * gradient / trace
+        value_step, theta_step = step[..., 0].split([q.value_weights.shape[-1], q.theta.shape[-1]], -1)
+        q.value_weights -= value_step
+        q.theta -= theta_step
+
+    def finish(self) -> None:
+        pass
+
+
+class _Recursive:
+    """Moments, and a fixed number of collocation states spread over all that has been seen."""
+
+    def __init__(self, q: LinearQ, objective: Objective) -> None:
+        self.q, self.objective = q, objective
+        self.moments = Moments(q)
+        self.square = Moments(q, square=True, beta=objective.beta) if objective.loss == "bell-lp" else None
+        self.states = q.domain.scaling.centre[None][:0]
+        self.stride, self.due = 1, 4 * q.theta.shape[-1]
+
+    def step(self, rows: Rows, seen: int) -> None:
+        for moments in filter(None, (self.moments, self.square)):
+            moments.add(rows)
+        self.states = torch.cat([self.states, rows.agent(0).states[rows.number % self.stride == 0]])
+        if len(self.states) > _COLLOCATION:
+            self.states, self.stride = self.states[::2], 2 * self.stride
+        if seen >= self.due:
+            self.due = seen * 5 // 4
+            self.finish()
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if len(self.states) < self.q.value_part.stop:
+            return
+        solution = newton.galerkin(self.moments, FixedPoint(self.q, self.states), Reporter())
+        if self.objective.is_convex and solution.points.converged.all():
+            newton.convex(self.square or self.moments, solution, self.objective, Reporter())

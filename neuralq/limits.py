@@ -1,0 +1,13 @@
+"""Size limits, far above anything real. Each is checked before anything is allocated."""
+
+CONFIG_BYTES = 1_000_000
+FORMULA_CHARACTERS = 20_000
+FORMULA_DEPTH = 300
+# Columns of a linear basis's regression. Its moments take memory in the square of this.
+BASIS_FEATURES = 8_000
+LAYER_WIDTH = 4_096
+LAYERS = 16
+CHOICES = 4_096
+HISTORY_ROWS = 4_096
+SIMULATED_ROWS = 100_000_000
+LEARNERS = 4_096

@@ -1,0 +1,1 @@
+"""Sources of data: dynamics, excitation, simulation and Gymnasium. Learners never see dynamics."""

@@ -1,0 +1,39 @@
+"""What a simulated plant is."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Plant:
+    """dx/dt = f(x, u) (1). Subclass it, name the signals, and write `__call__` on batched float64 tensors.
+
+    Attributes:
+        states, inputs: the names of the signals.
+        period: a time between rows that suits the plant.
+        start: trajectories begin uniformly within ± this of zero. Override `initial` for anything else.
+        limits: input name to (lowest, highest): where the actuator saturates.
+        noise: for a diffusion dx = f dt + noise · dW (section III), a standard deviation for each state.
+    """
+
+    states: Sequence[str]
+    inputs: Sequence[str]
+    period: float = 0.05
+    start: Sequence[float] | float = 1.0
+    limits: Mapping[str, Sequence[float]] = {}
+    noise: Sequence[float] | float = 0.0
+
+    def __call__(self, x: Tensor, u: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def initial(self, count: int, generator: torch.Generator) -> Tensor:
+        draws = torch.rand(count, len(self.states), generator=generator, dtype=torch.float64)
+        return (2 * draws - 1) * torch.as_tensor(self.start, dtype=torch.float64)
+
+
+class SampledPlant(Plant):
+    """A plant in discrete time: `step` gives the state one `period` later."""
+
+    def step(self, x: Tensor, u: Tensor, generator: torch.Generator) -> Tensor:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""What is minimised: the cost, the discount, the input set, and the minimisation over it."""

@@ -1,0 +1,125 @@
+"""Arithmetic formulas over named signals. Checking one needs no torch; a formula is never run as Python."""
+
+import ast
+import math
+import operator
+import unicodedata
+from collections.abc import Sequence
+from functools import cache, reduce
+from typing import TYPE_CHECKING, Any
+
+from neuralq import limits
+from neuralq.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_UNARY = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "exp", "log", "log10"]
+_UNARY += ["sqrt", "abs", "sign"]
+# The fewest and the most arguments of each function.
+_ARITY = dict.fromkeys([*_UNARY, "wrap"], (1, 1)) | {"atan2": (2, 2), "min": (2, 99), "max": (2, 99)}
+_OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+
+
+def wrap(angle: "Tensor") -> "Tensor":
+    """The same angle in [-π, π]."""
+    return angle - math.tau * (angle / math.tau).round()
+
+
+class Formula:
+    """A formula of numbers, names, `+ - * / **`, `pi`, `wrap` and the elementary functions."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > limits.FORMULA_CHARACTERS:
+            raise InputError(
+                f"A formula has {len(text):,} characters; the limit is {limits.FORMULA_CHARACTERS:,}. "
+                "Give the cost as Q and R, or as a Python function."
+            )
+        self.text = " ".join(text.split())
+        self.names: set[str] = set()
+        if "#" in text:
+            raise self._refusal("holds a #, which would hide the rest of it. Remove the comment")
+        try:
+            self._tree = ast.parse(self.text, mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise self._refusal(f"cannot be read: {cause}. Write it like x**2 + 0.1*u**2") from None
+        self._check(self._tree, depth=0)
+
+    def require(self, names: Sequence[str]) -> None:
+        """Refuse a formula that uses a name other than `names`."""
+        unknown = self.names - {_identifier(name) for name in names} - {"pi"}
+        if unknown:
+            raise self._refusal(
+                f"uses {', '.join(sorted(unknown))}, but the signals are {', '.join(names)}. "
+                'Correct the name, or name a column with a table such as { torque = "Torque (Nm)" }'
+            )
+
+    def __call__(self, names: Sequence[str], signals: "Tensor") -> "Tensor":
+        """Evaluate on `signals[..., len(names)]`."""
+        import simpleeval
+        import torch
+
+        # Numbers become tensors, so that 9**9**9 overflows at once and 1/0 is infinite.
+        def number(value: float) -> "Tensor":
+            return torch.full((), float(value), dtype=signals.dtype, device=signals.device)
+
+        values = {"pi": number(math.pi)} | dict(zip(map(_identifier, names), signals.unbind(-1), strict=True))
+        evaluator = simpleeval.SimpleEval(operators=_OPERATORS, functions=_functions(), names=values)
+        evaluator.nodes[ast.Constant] = lambda node: number(node.value)
+        return evaluator.eval(self.text, previously_parsed=self._tree).expand(signals.shape[:-1])
+
+    def _check(self, node: ast.AST, depth: int) -> None:
+        if depth > limits.FORMULA_DEPTH:
+            raise self._refusal(f"chains more than {limits.FORMULA_DEPTH} operations. Group terms in brackets")
+        operands: list[ast.expr] = []
+        match node:
+            case ast.Constant(value=int() | float() as value) if type(value) is not bool and value < 1e300:
+                pass
+            case ast.Name(id=name):
+                self.names.add(name)
+            case ast.BinOp(op=ast.BitXor()):
+                raise self._refusal("uses ^. Write a power as **")
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                operands = [node.left, node.right]
+            case ast.UnaryOp() if type(node.op) in _OPERATORS:
+                operands = [node.operand]
+            case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _ARITY:
+                if not _ARITY[name][0] <= len(node.args) <= _ARITY[name][1]:
+                    raise self._refusal(f"gives {name} {len(node.args)} arguments. Give it {_ARITY[name][0]}")
+                operands = node.args
+            case _:
+                raise self._refusal(
+                    f"holds {(ast.get_source_segment(self.text, node) or '')[:40]!r}, which is not arithmetic. "
+                    f"Use numbers, names, + - * / **, pi and {', '.join(_ARITY)}"
+                )
+        for operand in operands:
+            self._check(operand, depth + 1)
+
+    def _refusal(self, complaint: str) -> InputError:
+        shown = self.text if len(self.text) < 80 else self.text[:77] + "..."
+        return InputError(f"The formula {shown!r} {complaint}.")
+
+
+def _identifier(name: str) -> str:
+    """Python's parser normalises names in this way, so that µ and μ are one letter."""
+    return unicodedata.normalize("NFKC", name)
+
+
+@cache
+def _functions() -> dict[str, Any]:
+    import torch
+
+    return {name: getattr(torch, name) for name in [*_UNARY, "atan2"]} | {
+        "wrap": wrap,
+        "min": lambda *values: reduce(torch.minimum, values),
+        "max": lambda *values: reduce(torch.maximum, values),
+    }

@@ -1,0 +1,129 @@
+"""What all Q-functions share: H = λJ + A, built from a few heads and the exact minimiser."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from neuralq.data.history import History
+from neuralq.data.recording import Recording
+from neuralq.errors import InputError
+from neuralq.problem.minimiser import Dependence
+from neuralq.problem.problem import Problem
+from neuralq.qfunctions.controller import Controller
+from neuralq.qfunctions.domain import Domain
+
+
+class Terms(NamedTuple):
+    """J(x); the advantage A(x, u) = H - min H; and the slack s(x) of the convex form (33), if asked for."""
+
+    value: Tensor
+    advantage: Tensor
+    slack: Tensor | None
+
+
+class QFunction(nn.Module):
+    """H(x, u) = c(x, u) + dJ/dt (5), as λJ(x) + A(x, u), with λ the discount or 1/ϱ for total cost.
+
+    Methods take batched tensors in physical units, with the signals in the recording's order. Where
+    only outputs are measured, x also holds the history: `q.names` lists its entries.
+    """
+
+    def __init__(
+        self, problem: Problem | Domain, data: Recording | None, history: History | None, scale_inputs: bool = True
+    ) -> None:
+        super().__init__()
+        if isinstance(problem, Domain):
+            self.domain = problem
+        elif data is None:
+            raise InputError(f"A Q-function takes its scales from data. Call {type(self).__name__}(problem, data).")
+        else:
+            self.domain = Domain.from_data(problem, data, history=history, scale_inputs=scale_inputs)
+
+    @property
+    def problem(self) -> Problem:
+        return self.domain.problem
+
+    @property
+    def names(self) -> list[str]:
+        return self.domain.names
+
+    def forward(self, x: Tensor, u: Tensor) -> Tensor:
+        """H(x, u)."""
+        value, advantage, _ = self.terms(self._checked(x, self.names), self._checked(u, self.domain.signals.inputs))
+        return _like(self.problem.value_rate * value + advantage, x)
+
+    def value(self, x: Tensor) -> Tensor:
+        """J(x) = min H / λ."""
+        return _like(self.value_of(self._checked(x, self.names)), x)
+
+    def policy(self, x: Tensor) -> Tensor:
+        """The input that minimises H(x, ·) over the input set (11)."""
+        return _like(self.dependence(self._checked(x, self.names)).policy(), x)
+
+    def costate(self, x: Tensor) -> Tensor:
+        """∇J(x), the costate of Pontryagin's Minimum Principle."""
+        differentiable = torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad
+        with torch.enable_grad():
+            state = self._checked(x, self.names)
+            state = state if differentiable else state.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(self.value_of(state).sum(), state, create_graph=differentiable)
+        return _like(gradient, x)
+
+    def controller(self) -> Controller:
+        """A copy of the policy for a control loop: NumPy in and out, with its own history."""
+        return Controller(self)
+
+    def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
+        """What the Bellman residual is made of."""
+        raise NotImplementedError
+
+    def value_of(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def dependence(self, x: Tensor) -> Dependence:
+        raise NotImplementedError
+
+    def features(self, x: Tensor) -> Tensor:
+        """The functions of the state in which H is linear."""
+        raise NotImplementedError
+
+    def shift_value(self, amount: Tensor) -> None:
+        """Add a constant to J, which leaves the policy as it is."""
+        raise NotImplementedError
+
+    def close_slack(self, x: Tensor) -> None:
+        """Make the slack as nearly zero at these states as it can be, leaving J and the policy as they are."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """The constructor's settings, as JSON."""
+        raise NotImplementedError
+
+    def _checked(self, values: Any, names: Any) -> Tensor:
+        like = self.domain.cost_scale
+        tensor = torch.as_tensor(values, dtype=like.dtype, device=like.device)
+        if tensor.shape[-1:] != (len(names),):
+            raise InputError(
+                f"Got a tensor of shape {tuple(tensor.shape)}, but its last dimension must hold {', '.join(names)}."
+            )
+        return tensor
+
+
+def _like(result: Tensor, given: Any) -> Tensor:
+    return result.to(given.dtype) if isinstance(given, Tensor) and given.is_floating_point() else result
+
+
+def call_in_own_dtype(module: nn.Module, z: Tensor) -> Tensor:
+    """Run a user's module, which may expect one batch dimension and float32."""
+    floats = (each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point())
+    try:
+        out = module(z.reshape(-1, z.shape[-1]).to(next(floats, z).dtype))
+    except (RuntimeError, IndexError) as error:
+        raise InputError(
+            f"{type(module).__name__} failed on a tensor [rows, {z.shape[-1]}]: {error}. It is given the scaled "
+            "state with any history, and each angle as a sine and a cosine."
+        ) from error
+    if out.dim() != 2:
+        raise InputError(f"{type(module).__name__} returned shape {tuple(out.shape)}. Return [rows, features].")
+    return out.reshape(*z.shape[:-1], -1)

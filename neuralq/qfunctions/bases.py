@@ -1,0 +1,251 @@
+"""Linear bases: functions of the state on which J, E, F and S are linear."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from neuralq import limits
+from neuralq.data.regression import thin
+from neuralq.errors import InputError
+from neuralq.problem.formula import Formula
+from neuralq.qfunctions.base import call_in_own_dtype
+from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.scaling import farthest_points
+
+_MOST_WHITENED = 600
+
+
+class Basis(nn.Module):
+    """Features `[..., size]`, the first of them constant. F and S may each use a slice of them.
+
+    `mixing` makes the features orthonormal on the data. It is triangular, so leading slices keep their span.
+    """
+
+    mixing: Tensor
+    scaled = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("mixing", torch.zeros(0, dtype=torch.float64))
+
+    def forward(self, x: Tensor, domain: Domain) -> Tensor:
+        raw = self.raw(x, domain)
+        return raw @ self.mixing if self.mixing.numel() else raw
+
+    def raw(self, x: Tensor, domain: Domain) -> Tensor:
+        raise NotImplementedError
+
+    def parts(self, size: int) -> tuple[slice, slice, slice]:
+        """The features of J and E, of F, and of S."""
+        return slice(0, size), slice(0, size), slice(0, size)
+
+    def calibrate(self, x: Tensor, domain: Domain) -> None:
+        if self.raw(x[:1], domain).shape[-1] <= _MOST_WHITENED:
+            self.mixing = _whitening(self.raw(x[thin(len(x), 4096)], domain), 1e-9)
+
+    def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
+        """The states at which min H = λJ is imposed."""
+        return x[thin(len(x), max(3 * size, 64 if domain.agents else 2000))]
+
+    def describe(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class Polynomial(Basis):
+    """Monomials up to `degree` for J, one degree less for F and two less for S.
+
+    Degree 2 is exact for a linear plant with a quadratic cost (43), about any operating point.
+    """
+
+    axes: Tensor
+    factors: Tensor
+
+    def __init__(self, degree: int = 2) -> None:
+        super().__init__()
+        if not 2 <= degree <= 64:
+            raise InputError(f"The degree is {degree}. Give one from 2 to 64.")
+        self.degree = degree
+        self.register_buffer("axes", torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("factors", torch.zeros(0, dtype=torch.long))
+
+    def raw(self, x: Tensor, domain: Domain) -> Tensor:
+        z = nn.functional.pad(domain.scaling(x, periodic=False) @ self.axes, (1, 0), value=1)
+        first, *others = (z.gather(-1, factor.expand(*z.shape[:-1], -1)) for factor in self.factors)
+        return math.prod(others, start=first)
+
+    def parts(self, size: int) -> tuple[slice, slice, slice]:
+        n = len(self.axes)
+        full, gain, curvature = (slice(0, math.comb(n + self.degree - less, n)) for less in range(3))
+        return full, gain, curvature
+
+    def calibrate(self, x: Tensor, domain: Domain) -> None:
+        z = domain.scaling(x, periodic=False)
+        require_size(math.comb(z.shape[-1] + self.degree, self.degree))
+        variances, axes = torch.linalg.eigh(z.T @ z / len(z))
+        # A direction in which the data do not vary says nothing, and is dropped.
+        self.axes = axes * torch.where(variances > 1e-13, variances.rsqrt(), 0)
+        monomials = itertools.combinations_with_replacement(range(z.shape[-1] + 1), self.degree)
+        self.factors = torch.tensor(list(monomials), device=x.device).T.contiguous()
+        super().calibrate(x, domain)
+
+    def hessian(self, weights: Tensor) -> Tensor:
+        """For degree 2: the Hessian of a combination of the features, in whitened coordinates."""
+        raw = weights @ self.mixing.T if self.mixing.numel() else weights
+        matrix = raw.new_zeros(*raw.shape[:-1], len(self.axes) + 1, len(self.axes) + 1)
+        matrix[..., self.factors[0], self.factors[1]] = raw
+        return (matrix + matrix.mT)[..., 1:, 1:]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Polynomial", "degree": self.degree}
+
+
+class RBF(Basis):
+    """Wide Matérn-5/2 functions on `size` centres that are spread evenly over the data.
+
+    With a penalty on `roughness` they act as smoothing splines, which carry trends across regions
+    that the data seldom visit. They suit up to about four dimensions.
+    """
+
+    centres: Tensor
+    roughness: Tensor
+    _WIDTH = 2.0  # in standard deviations of the data
+
+    def __init__(self, size: int = 300) -> None:
+        super().__init__()
+        if size < 2:
+            raise InputError(f"An RBF basis of size {size} is too small. Leave the size out, or give 2 or more.")
+        require_size(size)
+        self.size = size
+        self.register_buffer("centres", torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("roughness", torch.zeros(0, dtype=torch.float64))
+
+    def raw(self, x: Tensor, domain: Domain) -> Tensor:
+        return nn.functional.pad(self._kernel(domain.scaling(x)), (1, 0), value=1)
+
+    def parts(self, size: int) -> tuple[slice, slice, slice]:
+        return slice(0, size), slice(0, size), slice(0, max(1, size // 4))
+
+    def calibrate(self, x: Tensor, domain: Domain) -> None:
+        z = domain.scaling(x[thin(len(x), 16_384)])
+        self.centres = z[farthest_points(z, min(self.size, max(2, len(z) // 6)))]
+        kernel = self._kernel(self.centres)
+        # In these coordinates the squared norm of the weights is the roughness.
+        native = torch.block_diag(kernel.new_full((1, 1), 100), _inverse_factor(kernel, 1e-10))
+        whitening = _whitening(self.raw(x[thin(len(x), 1024)], domain) @ native, 1e-9, absolute=True)
+        self.mixing, self.roughness = native @ whitening, whitening.T @ whitening
+
+    def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
+        x = x[thin(len(x), 16_384)]
+        return x[farthest_points(domain.scaling(x), 3 * size)]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "RBF", "size": self.size}
+
+    def _kernel(self, z: Tensor) -> Tensor:
+        squares = (z * z).sum(-1, keepdim=True) + (self.centres**2).sum(-1) - (2 * z) @ self.centres.T
+        squares = (squares / self._WIDTH**2).clamp(min=1e-30)
+        distance = squares.sqrt()
+        return (1 + distance).add(squares, alpha=1 / 3) * torch.exp(-distance)
+
+
+class Indicators(Basis):
+    """One feature for each distinct state in the data: the table of a finite Markov chain (section III)."""
+
+    states: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("states", torch.zeros(0, dtype=torch.float64))
+
+    def raw(self, x: Tensor, domain: Domain) -> Tensor:
+        nearest = (domain.scaling(x)[..., None, :] - domain.scaling(self.states)).square().sum(-1).argmin(-1)
+        places = torch.arange(len(self.states), device=x.device)
+        return ((nearest[..., None] == places) | (places == 0)).to(x.dtype)
+
+    def calibrate(self, x: Tensor, domain: Domain) -> None:
+        self.states = x.unique(dim=0)
+        require_size(len(self.states))
+        super().calibrate(x, domain)
+
+    def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
+        return self.states
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Indicators"}
+
+
+class Formulas(Basis):
+    """A basis written out, as in (25): E = Σ θ·state_terms and F = Σ θ·input_terms, in physical units."""
+
+    scaled = False
+
+    def __init__(self, state_terms: Sequence[str], input_terms: Sequence[str]) -> None:
+        super().__init__()
+        if not state_terms or not input_terms:
+            raise InputError("A basis of formulas needs at least one of state_terms and one of input_terms.")
+        require_size(len(state_terms) + len(input_terms))
+        self.state_terms, self.input_terms = list(state_terms), list(input_terms)
+        self.formulas = [Formula(text) for text in ["1", *state_terms, *input_terms]]
+
+    def raw(self, x: Tensor, domain: Domain) -> Tensor:
+        names = domain.signals.states
+        measured = domain.cost.near_goal(x[..., : len(names)])
+        return torch.stack([formula(names, measured) for formula in self.formulas], -1)
+
+    def parts(self, size: int) -> tuple[slice, slice, slice]:
+        split = 1 + len(self.state_terms)
+        return slice(0, split), slice(split, size), slice(0, 1)
+
+    def calibrate(self, x: Tensor, domain: Domain) -> None:
+        for formula in self.formulas:
+            formula.require(domain.signals.states)
+        if not self.raw(x, domain).isfinite().all():
+            raise InputError("A term of the basis is not finite on the data. Correct it.")
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Formulas", "state_terms": self.state_terms, "input_terms": self.input_terms}
+
+
+class Custom(Basis):
+    """Any module from the scaled state `[rows, n]` to features `[rows, d]`, frozen or trained."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def raw(self, x: Tensor, domain: Domain) -> Tensor:
+        return nn.functional.pad(call_in_own_dtype(self.module, domain.scaling(x)).to(x.dtype), (1, 0), value=1)
+
+    def parts(self, size: int) -> tuple[slice, slice, slice]:
+        return slice(0, size), slice(0, size), slice(0, 1)
+
+    def calibrate(self, x: Tensor, domain: Domain) -> None:
+        # Whitening would not survive the training of the module.
+        if not any(parameter.requires_grad for parameter in self.module.parameters()):
+            super().calibrate(x, domain)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Custom"}
+
+
+def require_size(size: int) -> None:
+    if size > limits.BASIS_FEATURES:
+        raise InputError(
+            f"This basis needs {size:,} features; the limit is {limits.BASIS_FEATURES:,}. "
+            "Use a lower degree or a smaller size, or the MLP."
+        )
+
+
+def _whitening(features: Tensor, jitter: float, absolute: bool = False) -> Tensor:
+    gram = features.T @ features / len(features)
+    return _inverse_factor(gram, jitter if absolute else jitter * gram.diagonal().clamp(min=1e-6))
+
+
+def _inverse_factor(matrix: Tensor, jitter: Tensor | float) -> Tensor:
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    factor = torch.linalg.cholesky(matrix + jitter * identity, upper=True)
+    return torch.linalg.solve_triangular(factor, identity, upper=True).contiguous()

@@ -1,0 +1,223 @@
+"""All that a Q-function knows apart from its weights: the problem, the signals, and scales from data."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from neuralq.data.history import History
+from neuralq.data.history_choice import choose_history, holding_input
+from neuralq.data.motion import steps_to_move
+from neuralq.data.recording import CHUNK_ROWS, EXCERPT_ROWS, Recording, Signals
+from neuralq.data.regression import thin
+from neuralq.data.rows import Rows
+from neuralq.data.windows import Steps
+from neuralq.errors import InputError
+from neuralq.problem.cost import Cost
+from neuralq.problem.input_set import InputSet
+from neuralq.problem.minimiser import BoxDependence, Dependence, FiniteDependence
+from neuralq.problem.problem import Problem
+from neuralq.qfunctions.scaling import Scaling, farthest_points
+
+_LANDMARKS = 256
+
+
+class Domain(nn.Module):
+    """Built by `Domain.from_data`, which every Q-function's constructor calls for you.
+
+    Attributes:
+        pace: the number of rows in which the logged state moves by half a standard deviation.
+        cost_scale, value_scale: the typical variation of c and of J.
+        floor: a lower bound on J, and ceiling: an upper one on the data.
+        landmarks, cover: scaled states, and the distance from them within which the data lie.
+        rest: the input that holds a measurement y still, as rest[0] + y @ rest[1:].
+        anchor: the state at which J is zero under total cost.
+    """
+
+    cost_scale: Tensor
+    value_scale: Tensor
+    floor: Tensor
+    ceiling: Tensor
+    least_curvature: Tensor
+    low: Tensor
+    high: Tensor
+    landmarks: Tensor
+    cover: Tensor
+    rest: Tensor
+    mean_weight: Tensor
+    anchor: Tensor
+
+    def __init__(
+        self,
+        problem: Problem,
+        signals: Signals,
+        period: float,
+        history: History,
+        pace: float,
+        agents: tuple[int, ...] = (),
+        separable: bool = True,
+        indicators: bool = False,
+    ) -> None:
+        super().__init__()
+        self.problem, self.signals, self.period, self.history = problem, signals, period, history
+        self.pace, self.agents = pace, tuple(agents)
+        self.names = history.names(signals.states, signals.inputs)
+        self.cost = Cost(problem, signals.states, signals.inputs, separable=separable)
+        self.inputs = InputSet(problem, signals.inputs, indicators=indicators)
+        self.scaling = Scaling()
+        for name in Domain.__annotations__:
+            self.register_buffer(name, torch.zeros((), dtype=torch.float64))
+
+    @classmethod
+    def from_data(
+        cls, problem: Problem, data: Recording, *, history: History | None = None, scale_inputs: bool = True
+    ) -> "Domain":
+        problem.check_names(data.signals.states, data.signals.inputs)
+        rows = data.excerpt()
+        if not problem.knows_cost and rows.costs is None:
+            raise InputError("The problem has no cost. Give a formula or a function as cost, or give Q and R.")
+        is_angle = torch.tensor([name in problem.angles for name in data.signals.states])
+        if history is None:
+            history = choose_history(rows, is_angle) if data.signals.partial else History()
+        indicators = InputSet(problem, data.signals.inputs).are_choices(rows.inputs[..., thin(len(rows), 4096), :])
+        pace = steps_to_move(rows, is_angle)
+        domain = cls(problem, data.signals, data.period, history, pace, data.agents, indicators=indicators)
+        domain._calibrate(data, scale_inputs)
+        return domain
+
+    @property
+    def learns_curvature(self) -> bool:
+        """A held input gives H a curvature S of order the period, beside the cost's."""
+        return (self.signals.hold or not self.problem.knows_cost) and not self.inputs.indicators
+
+    @property
+    def rate(self) -> float:
+        """Standard deviations that the logged state moves in a unit of time."""
+        return 0.5 / (self.pace * self.period)
+
+    def dependence(self, x: Tensor, F: Tensor, S: Tensor | None, convex: bool = False) -> Dependence:
+        """H as a function of the input. `convex` promises that S is positive semidefinite."""
+        if self.inputs.finite:
+            return FiniteDependence(self.cost, self.inputs, x, F, S)
+        return BoxDependence(self.cost, self.inputs, x, F, S, None if convex else self.least_curvature)
+
+    def excerpt(self, data: Recording, size: int = EXCERPT_ROWS, phase: int = 0) -> Steps:
+        self.require_match(data)
+        steps = self.steps(self.history.apply(data.excerpt(size, phase).to(self.low.device), self.cost.is_angle))
+        if not len(steps.firsts):
+            raise InputError(f"No trajectory has the {self.history.depth + steps.panel + 1} rows needed. Record longer ones.")
+        return steps
+
+    def stream(self, data: Recording, size: int = CHUNK_ROWS) -> Iterator[Rows]:
+        self.require_match(data)
+        return self.history.stream((rows.to(self.low.device) for rows in data.chunks(size)), self.cost.is_angle)
+
+    def steps(self, rows: Rows) -> Steps:
+        def cost(x: Tensor, u: Tensor) -> Tensor:
+            return self.cost(x.to(self.low.dtype), u.to(self.low.dtype)).to(x.dtype)
+
+        known = cost if self.problem.knows_cost else None
+        return Steps(rows, known, self.problem.discount, self.signals.hold, self.period)
+
+    def require_match(self, data: Recording) -> None:
+        mine, theirs = self.signals, data.signals
+        if ([*mine.states], [*mine.inputs], mine.hold) != ([*theirs.states], [*theirs.inputs], theirs.hold):
+            raise InputError(f"The Q-function is for {mine}, but the recording has {theirs}. Name them alike.")
+        if (mine.hold or self.history.depth) and not math.isclose(self.period, data.period, rel_tol=0.1):
+            raise InputError(
+                f"The Q-function is for a period of {self.period:.4g}, but the recording's is {data.period:.4g}. "
+                "Record at the same period."
+            )
+
+    def covers(self, x: Tensor) -> Tensor:
+        """Whether the data reached these states: within their range, and near some of them."""
+        measured = self.cost.near_goal(x[..., : len(self.low)])
+        margin = 0.02 * (self.high - self.low)
+        in_range = ((measured >= self.low - margin) & (measured <= self.high + margin)).all(-1)
+        return in_range & (self._landmark_distance(x) <= self.cover)
+
+    def widen(self, data: Recording) -> None:
+        """Take the region covered, and the bounds on J, from this recording. The scales stay."""
+        steps = self.excerpt(data)
+        x = self._sample(steps.rows.states)
+        turned = self.cost.near_goal(x[:, : len(self.cost.is_angle)])
+        self.low = torch.where(self.cost.is_angle, turned.amin(0), data.low.to(x))
+        self.high = torch.where(self.cost.is_angle, turned.amax(0), data.high.to(x))
+        z = self.scaling(x[thin(len(x), 4096)])
+        self.landmarks = z[farthest_points(z, _LANDMARKS)]
+        self.cover = 1.25 * self._landmark_distance(x[thin(len(x), 16_384)]).max() + 1e-6
+        rates = steps.rates[..., steps.firsts]
+        least, most = rates.min(), rates.max()
+        if self.problem.knows_cost:
+            trapezoid = (1 + math.exp(-self.problem.discount * self.period)) / 2 if self.signals.hold else 1
+            least = torch.minimum(least, trapezoid * self._goal_cost())
+        elif least > 0:  # cheaper states may lie unseen, but a cost that keeps its sign is taken to go on so
+            least = torch.zeros_like(least)
+        if steps.rows.terminal is not None and steps.rows.terminal.any():
+            least, most = least.clamp(max=0), most.clamp(min=0)
+        if not self.problem.discount:
+            self.floor, self.ceiling = torch.zeros_like(least), torch.full_like(least, math.inf)
+            return
+        # A rate held for each step adds up to a little more than its integral.
+        exposure = self.problem.discount * self.period
+        horizon = self.period / -math.expm1(-exposure) if self.signals.hold else 1 / self.problem.discount
+        self.floor, self.ceiling = least * horizon, most * horizon
+
+    def describe(self) -> dict[str, Any]:
+        """The arguments of the constructor, as JSON. A cost function is left out."""
+        problem = {each.name: getattr(self.problem, each.name) for each in fields(self.problem)}
+        return {
+            "problem": problem | ({"cost": {"function": True}} if callable(self.problem.cost) else {}),
+            "signals": asdict(self.signals),
+            "period": self.period,
+            "history": asdict(self.history),
+            "pace": self.pace,
+            "agents": self.agents,
+            "separable": self.cost.separable,
+            "indicators": self.inputs.indicators,
+        }
+
+    def _calibrate(self, data: Recording, scale_inputs: bool) -> None:
+        rows = self.history.apply(data.excerpt(), self.cost.is_angle)
+        if not len(rows):
+            raise InputError(f"No trajectory has the {self.history.depth + 1} rows that {self.history} needs.")
+        x, u = self._sample(rows.states), self._sample(rows.inputs)
+        if scale_inputs:
+            self.inputs.calibrate(u)
+        self.cost.calibrate(x[:, : len(self.signals.states)], u, self.inputs)
+        self.scaling.calibrate(x, self.history, self.cost.is_angle, self.cost.goal)
+        self.widen(data)
+        self.mean_weight = self.cost.weight(x).mean()
+        self.anchor = x[self.cost(x, u).argmin()].clone()
+        self.anchor[: len(self.low)] = self.cost.goal[: len(self.low)]
+        if self.history.depth:
+            self.rest = holding_input(rows.agent(0), self.history, self.cost)
+        steps = self.excerpt(data)
+        rates = steps.rates[..., steps.firsts]
+        variation = (rates - rates.mean()).square().mean().sqrt()
+        self.cost_scale = variation if variation > 1e-6 * rates.abs().max() else rates.abs().max().clamp(min=1e-30)
+        if self.problem.knows_cost and not self.problem.discount and abs(self._goal_cost()) > 1e-6 * self.cost_scale:
+            raise InputError(
+                "Total cost (discount = 0) needs a goal that costs nothing to stay at, but the least cost is "
+                f"{float(self._goal_cost()):.4g}. Give a discount."
+            )
+        self.value_scale = self.cost_scale / max(self.problem.discount, self.rate / 4)
+        # Without limits a curvature near zero would send the minimiser to infinity.
+        known = torch.linalg.eigvalsh(self.cost.curvature)[0] if self.cost.separable else self.cost.curvature.sum() * 0
+        bounded = bool((self.inputs.upper - self.inputs.lower).isfinite().all())
+        self.least_curvature = 1e-9 * self.cost_scale if known <= 0 else known * (1e-6 if bounded else 0.25)
+
+    def _goal_cost(self) -> Tensor:
+        return self.cost(*self.cost.goal.split([len(self.low), len(self.inputs.scale)]))
+
+    def _landmark_distance(self, x: Tensor) -> Tensor:
+        z = self.scaling(x)
+        return torch.cdist(z.reshape(-1, z.shape[-1]), self.landmarks).amin(-1).reshape(z.shape[:-1])
+
+    @staticmethod
+    def _sample(signal: Tensor) -> Tensor:
+        flat = signal.flatten(0, -2)
+        return flat[thin(len(flat), EXCERPT_ROWS)]

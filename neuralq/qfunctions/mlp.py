@@ -1,0 +1,125 @@
+"""The neural Q-function."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from neuralq import limits
+from neuralq.data.history import History
+from neuralq.data.recording import Recording
+from neuralq.errors import InputError
+from neuralq.problem.minimiser import Dependence
+from neuralq.problem.problem import Problem
+from neuralq.qfunctions.base import QFunction, Terms, call_in_own_dtype
+from neuralq.qfunctions.domain import Domain
+
+
+class MLP(QFunction):
+    """A network with heads J, F, S and a slack, so that H = c + E + u'F + u'Su/2 stays quadratic in u.
+
+    E follows from the others. This is the family (25) in coordinates that stay well conditioned as the
+    discount goes to zero. The network is float32; the scaling around it is float64.
+
+    Args:
+        problem, data: what is to be minimised, and the recording from which scales are taken.
+        trunk: any module from the scaled state `[rows, n]` to features `[rows, d]`, in place of the layers.
+        layers: the widths of the hidden layers. A smooth problem, with a smooth input and no limits,
+            gets a small tanh network by default, and any other SiLU layers with LayerNorm.
+        history: for `outputs`, in place of the one chosen on held-out data.
+        seed: of the initial weights.
+    """
+
+    def __init__(
+        self,
+        problem: Problem | Domain,
+        data: Recording | None = None,
+        trunk: nn.Module | None = None,
+        *,
+        layers: Sequence[int] | None = None,
+        history: History | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(problem, data, history)
+        domain = self.domain
+        if domain.agents:
+            raise InputError("Many agents learn with a linear basis. Use LinearQ.")
+        self.smooth = not (domain.signals.hold or domain.inputs.limited or domain.inputs.finite)
+        self.layers = None if trunk is not None else list(layers or self._default_layers())
+        self.m = domain.inputs.width
+        self.sizes = [1, 1, self.m, self.m**2 * domain.learns_curvature]
+        z = domain.scaling(domain.scaling.centre.expand(2, -1))
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            self.trunk = _layers(z.shape[-1], self.layers or [], self.smooth) if trunk is None else trunk
+            sample = call_in_own_dtype(self.trunk, z)
+            self.head = nn.Linear(sample.shape[-1], sum(self.sizes), dtype=sample.dtype)
+            self.head.weight.mul_(0.1)
+            self.head.bias.zero_()
+
+    @property
+    def is_small_and_smooth(self) -> bool:
+        """Whether it is worth finishing with Levenberg-Marquardt."""
+        return self.smooth and sum(each.numel() for each in self.parameters()) <= 1200
+
+    def features(self, x: Tensor) -> Tensor:
+        z = self.domain.scaling(x)
+        return call_in_own_dtype(self.trunk, z) if self.layers is None else self.trunk(z.to(self.head.weight.dtype))
+
+    def value_of(self, x: Tensor) -> Tensor:
+        return self._value(self._heads(x)[0])
+
+    def dependence(self, x: Tensor) -> Dependence:
+        return self._dependence(x, *self._heads(x)[2:])
+
+    def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
+        value, raw_slack, F, S = self._heads(x)
+        dependence = self._dependence(x, F, S)
+        advantage = dependence.at(u) - dependence.least()[0]
+        return Terms(self._value(value), advantage, self.domain.cost_scale * raw_slack.squeeze(-1) if slack else None)
+
+    @torch.no_grad()
+    def shift_value(self, amount: Tensor) -> None:
+        self.head.bias[0] += amount / self.domain.value_scale
+
+    @torch.no_grad()
+    def close_slack(self, x: Tensor) -> None:
+        self.head.weight[1] = self.head.bias[1] = 0
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "MLP", "layers": self.layers}
+
+    def _default_layers(self) -> list[int]:
+        return [24, 24] if self.smooth and len(self.names) <= 4 else [64, 64] if len(self.names) <= 3 else [128, 128]
+
+    def _heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.head(self.features(x)).to(x.dtype).split_with_sizes(self.sizes, -1)
+
+    def _value(self, raw: Tensor) -> Tensor:
+        return torch.addcmul(self.domain.floor, raw.squeeze(-1), self.domain.value_scale)
+
+    def _dependence(self, x: Tensor, F: Tensor, raw: Tensor) -> Dependence:
+        domain = self.domain
+        unit, S = domain.cost_scale, None
+        if domain.learns_curvature:
+            # S is of order the period; it is positive definite by construction.
+            raw = raw.unflatten(-1, (self.m, self.m))
+            if self.m == 1:
+                S = nn.functional.softplus(raw)
+            else:
+                factor = raw + torch.eye(self.m, dtype=raw.dtype, device=raw.device) * 0.8
+                S = (factor[..., None, :] * factor[..., None, :, :]).sum(-1)
+                S = S + 1e-4 * torch.eye(self.m, dtype=raw.dtype, device=raw.device)
+            S = S * (unit * (0.2 / max(domain.pace, 1)))
+        return domain.dependence(x, unit * F, S, convex=True)
+
+
+def _layers(size: int, widths: Sequence[int], smooth: bool) -> nn.Sequential:
+    if len(widths) > limits.LAYERS or not all(0 < width <= limits.LAYER_WIDTH for width in widths):
+        raise InputError(f"Give at most {limits.LAYERS} layers, each from 1 to {limits.LAYER_WIDTH:,} wide.")
+    modules: list[nn.Module] = []
+    for before, after in itertools.pairwise([size, *widths]):
+        modules += [nn.Linear(before, after), *([nn.Tanh()] if smooth else [nn.LayerNorm(after), nn.SiLU()])]
+    return nn.Sequential(*modules)

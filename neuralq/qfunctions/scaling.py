@@ -1,0 +1,70 @@
+"""From a state in physical units to numbers of order one."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neuralq.data.history import History
+from neuralq.data.regression import centre_and_scale
+from neuralq.problem.formula import wrap
+
+
+class Scaling(nn.Module):
+    """Standardises a state. Earlier measurements enter as differences, which are far less collinear."""
+
+    centre: Tensor
+    matrix: Tensor
+    angles: Tensor
+    angle_origin: Tensor
+    circle_centre: Tensor
+    circle_scale: Tensor
+    angle_scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in Scaling.__annotations__:
+            self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+
+    def calibrate(self, x: Tensor, history: History, is_angle: Tensor, goal: Tensor) -> None:
+        n, size = len(is_angle), x.shape[-1]
+        matrix = torch.eye(size, dtype=x.dtype, device=x.device)
+        earlier = torch.arange(n, n * (1 + history.outputs))
+        matrix[earlier - n, earlier] = -1
+        matrix = matrix[:, torch.cat([~is_angle, is_angle.new_ones(size - n)])]
+        self.centre = x.mean(0)
+        self.matrix = matrix / centre_and_scale(x @ matrix)[1]
+        self.angles = is_angle.nonzero()[:, 0]
+        self.angle_origin = goal[self.angles]
+        turned = x[:, self.angles] - self.angle_origin
+        self.angle_scale = centre_and_scale(wrap(turned))[1]
+        circle = torch.cat([turned.sin(), turned.cos()], -1)
+        self.circle_centre, scales = centre_and_scale(circle)
+        # One scale for both, so that the circle stays round.
+        self.circle_scale = scales.reshape(2, -1).amax(0).repeat(2)
+
+    def forward(self, x: Tensor, periodic: bool = True) -> Tensor:
+        """Angles come last: as sines, then cosines, or else as the turn from the goal."""
+        z = (x - self.centre) @ self.matrix
+        if not self.angles.numel():
+            return z
+        turned = x.index_select(-1, self.angles) - self.angle_origin
+        if not periodic:
+            return torch.cat([z, wrap(turned) / self.angle_scale], -1)
+        return torch.cat([z, (torch.cat([turned.sin(), turned.cos()], -1) - self.circle_centre) / self.circle_scale], -1)
+
+
+def farthest_points(z: Tensor, count: int) -> Tensor:
+    """The places of up to `count` rows of `z`, each the farthest from those before it."""
+    # Centring keeps small distances in float32, and NumPy's lower overhead counts in this short loop.
+    points = (z - z.mean(0)).T.float().contiguous().cpu().numpy()
+    distances = (points**2).sum(0)
+    chosen = [int(distances.argmin())]
+    distances[:] = float("inf")
+    while True:
+        gap = points - points[:, chosen[-1], None]
+        gap *= gap
+        np.minimum(distances, gap.sum(0), out=distances)
+        far = int(distances.argmax())
+        if len(chosen) == count or distances[far] < 1e-8:
+            return torch.tensor(chosen, device=z.device)
+        chosen.append(far)

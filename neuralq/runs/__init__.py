@@ -1,0 +1,1 @@
+"""What a run leaves behind: checkpoints, TensorBoard events, figures and exports."""
