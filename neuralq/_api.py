@@ -1,13 +1,73 @@
+"""The public names."""
+
 from neuralq.data.history import History
 from neuralq.data.logs import read_log
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
 from neuralq.learning.fit import fit, fit_many
 from neuralq.learning.online import OnlineLearner
+from neuralq.learning.result import Result
+from neuralq.learning.rounds import Rounds, fit_in_rounds
+from neuralq.learning.sampler import minibatches
 from neuralq.learning.settings import Minibatch, Newton, Online
+from neuralq.learning.trials import evaluate
+from neuralq.learning.verdict import assess
+from neuralq.losses.filter import ResolventFilter
+from neuralq.losses.objectives import BellGalerkinLoss, BellLPLoss, BellmanLoss, GalerkinLoss
+from neuralq.plants.environments import Gym
 from neuralq.plants.excitation import Pulses, RandomSteps, Sinusoids
+from neuralq.plants.plant import Plant
 from neuralq.plants.simulation import simulate
 from neuralq.problem.problem import Problem
+from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF, Formulas, Indicators, Polynomial
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.runs.checkpoint import load, save
+from neuralq.runs.export import export_onnx, to_control
+from neuralq.runs.monitors import ProgressBar, TensorBoard
+
+__all__ = [
+    "MLP",
+    "RBF",
+    "BellGalerkinLoss",
+    "BellLPLoss",
+    "BellmanLoss",
+    "Formulas",
+    "GalerkinLoss",
+    "Gym",
+    "History",
+    "Indicators",
+    "InputError",
+    "LinearQ",
+    "Minibatch",
+    "Newton",
+    "Online",
+    "OnlineLearner",
+    "Plant",
+    "Polynomial",
+    "Problem",
+    "ProgressBar",
+    "Pulses",
+    "QFunction",
+    "RandomSteps",
+    "Recording",
+    "Rejected",
+    "ResolventFilter",
+    "Result",
+    "Rounds",
+    "Sinusoids",
+    "TensorBoard",
+    "assess",
+    "evaluate",
+    "export_onnx",
+    "fit",
+    "fit_in_rounds",
+    "fit_many",
+    "load",
+    "minibatches",
+    "read_log",
+    "save",
+    "simulate",
+    "to_control",
+]

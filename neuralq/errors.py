@@ -1,4 +1,4 @@
-"""The two ways in which neuralq says no: bad input, and data that support no controller."""
+"""How neuralq says no."""
 
 import importlib
 from types import ModuleType
@@ -15,6 +15,10 @@ class Rejected(RuntimeError):
     def __init__(self, result: Any) -> None:
         super().__init__(" ".join(result.reasons))
         self.result = result
+
+
+class LostRank(RuntimeError):
+    """Another process of the job stopped, or did not answer in time."""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

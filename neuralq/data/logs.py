@@ -1,7 +1,7 @@
 """Reading log files into a recording."""
 
 import glob
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -10,12 +10,11 @@ import pandas as pd
 
 from neuralq.data import ranks
 from neuralq.data.cleaning import Block, clean
-from neuralq.data.columns import BadCell, Column, are_dates, matches, nanoseconds, numbers
+from neuralq.data.columns import BadCell, are_dates, matches, nanoseconds, numbers
 from neuralq.data.recording import Recording, Signals, check_source
 from neuralq.data.tables import Table, open_table
+from neuralq.data.text import Column, Columns, name_columns
 from neuralq.errors import InputError
-
-Columns = Sequence[Column] | Mapping[str, Column]
 
 
 def read_log(
@@ -42,7 +41,7 @@ def read_log(
         trajectory: a column whose value changes where a new trajectory begins.
     """
     check_source(time, period, states, outputs)
-    measured, driven = _named(states or outputs or [], "x"), _named(inputs, "u")
+    measured, driven = name_columns(states or outputs or [], "x"), name_columns(inputs, "u")
     signals = Signals(list(measured), list(driven), hold, partial=outputs is not None)
     columns = [*measured.values(), *driven.values()]
     notes: list[str] = []
@@ -59,19 +58,11 @@ def find_files(files: str | PathLike[str] | Sequence[str | PathLike[str]]) -> li
         # A name such as "run [1].csv" is a file before it is a pattern.
         found = [pattern] if Path(pattern).is_file() else sorted(glob.glob(pattern, recursive=True))
         if not any(Path(name).is_file() for name in found):
-            raise InputError(f"No file matches {pattern}. Correct the path; in a config it is relative to the config.")
+            raise InputError(
+                f"No file matches {pattern}. Correct the path; in a config it is relative to the config."
+            )
         paths += [Path(name) for name in found if Path(name).is_file()]
     return list(dict.fromkeys(paths))
-
-
-def _named(columns: Columns, letter: str) -> dict[str, Column]:
-    if isinstance(columns, Mapping):
-        return dict(columns)
-    columns = [columns] if isinstance(columns, str) else columns
-    named = {(f"{letter}{i + 1}" if isinstance(column, int) else column): column for i, column in enumerate(columns)}
-    if len(named) < len(columns):
-        raise InputError(f"A column is listed twice in {list(columns)}. List each once.")
-    return named
 
 
 def _blocks(
@@ -120,4 +111,6 @@ def _place(path: Path, table: Table, column: Column) -> int:
         return found[0]
     complaint = f"{len(found)} columns called" if found else "no column"
     listed = ", ".join(map(repr, table.header[:40]))
-    raise InputError(f"{path} has {complaint} {column!r}. Its columns are {listed}. Give its name or position.")
+    raise InputError(
+        f"{path} has {complaint} {column!r}. Its columns are {listed}. Give its name or position."
+    )

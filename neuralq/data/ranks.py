@@ -7,9 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-
-class LostRank(RuntimeError):
-    """Another process of the job stopped, or did not answer in time."""
+from neuralq.errors import LostRank
 
 
 def rank() -> int:

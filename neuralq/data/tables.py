@@ -9,16 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 
-from neuralq.data.columns import Column, is_number, matches
+from neuralq.data.columns import is_number, matches
+from neuralq.data.text import Column, encoding_of
 from neuralq.errors import InputError, import_extra
 
 _FRAME_ROWS = 65_536
 _HEAD_LINES = 500
-_SEPARATORS = ["\t", ";", ",", "|", " ", "  "]  # one space stands for any run; two keep names with a space whole
+_SEPARATORS = [
+    "\t",
+    ";",
+    ",",
+    "|",
+    " ",
+    "  ",
+]  # one space stands for any run; two keep names with a space whole
 _COMMENT_MARK = re.compile(r"^\s*(#+|%+|//)\s*(?=[^\s,;])")
 
 
@@ -34,7 +41,14 @@ class Table:
 
 def open_table(path: Path, columns: Sequence[Column]) -> Table:
     """The table that holds `columns`. Their names tell the header from any title above it."""
-    readers = {".xlsx": _sheet, ".xls": _sheet, ".ods": _sheet, ".parquet": _parquet, ".npz": _npz, ".mat": _mat}
+    readers = {
+        ".xlsx": _sheet,
+        ".xls": _sheet,
+        ".ods": _sheet,
+        ".parquet": _parquet,
+        ".npz": _npz,
+        ".mat": _mat,
+    }
     try:
         return readers.get(path.suffix.lower(), _text)(path, columns)
     except InputError:
@@ -45,12 +59,10 @@ def open_table(path: Path, columns: Sequence[Column]) -> Table:
 
 def _text(path: Path, columns: Sequence[Column]) -> Table:
     with path.open("rb") as file:
-        guess = charset_normalizer.from_bytes(file.read(1 << 18), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if guess is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 CSV.")
+        encoding = encoding_of(file.read(1 << 18), path)
 
     def lines() -> Iterator[str]:
-        with path.open(encoding=guess.encoding, errors="replace") as file:
+        with path.open(encoding=encoding, errors="replace") as file:
             yield from (line.lstrip("\ufeff").rstrip("\n") for line in file)
 
     head = list(itertools.islice(lines(), _HEAD_LINES))
@@ -62,7 +74,9 @@ def _text(path: Path, columns: Sequence[Column]) -> Table:
     decimal = _decimal_mark(path, [cells[i] for cells in body for i in wanted if i < len(cells)], separator)
 
     def place(row: int) -> str:
-        filled = (i for i, line in enumerate(lines()) if i >= first and line.strip(" \t".replace(separator[0], "")))
+        filled = (
+            i for i, line in enumerate(lines()) if i >= first and line.strip(" \t".replace(separator[0], ""))
+        )
         return f"line {next(itertools.islice(filled, row, None), first) + 1}"
 
     def frames() -> Iterator[pd.DataFrame]:
@@ -71,7 +85,7 @@ def _text(path: Path, columns: Sequence[Column]) -> Table:
             path,
             sep=r"\s+" if separator[0] == " " else separator,
             decimal=decimal if separator != "," else ".",
-            encoding=guess.encoding,
+            encoding=encoding,
             encoding_errors="replace",
             skiprows=first,
             names=range(width + 1),
@@ -80,7 +94,9 @@ def _text(path: Path, columns: Sequence[Column]) -> Table:
             chunksize=_FRAME_ROWS,
         ) as reader:
             for frame in reader:
-                surplus = frame.iloc[:, named:].dropna(axis=1, how="all").map(is_number).any(axis=1).to_numpy()
+                surplus = (
+                    frame.iloc[:, named:].dropna(axis=1, how="all").map(is_number).any(axis=1).to_numpy()
+                )
                 if surplus.any():
                     raise InputError(
                         f"{path}, {place(frame.index[surplus.argmax()])}: there are more cells than the header "
@@ -130,7 +146,9 @@ def _find_header(path: Path, grids: dict[str, Any], columns: Sequence[Column]) -
             "as in states = { angle = 1 }."
         )
     listed = ", ".join(repr(cell) for cell in nearest[1][:40] if cell)
-    raise InputError(f"{path} has no column {', '.join(missing)}. Its columns are {listed}. Correct the name.")
+    raise InputError(
+        f"{path} has no column {', '.join(missing)}. Its columns are {listed}. Correct the name."
+    )
 
 
 def _first_data_row(grid: list[list[str]], begin: int, places: Sequence[int]) -> int | None:
@@ -166,13 +184,17 @@ def _sheet(path: Path, columns: Sequence[Column]) -> Table:
     import_extra("python_calamine", "tables")
     sheets = pd.read_excel(path, sheet_name=None, header=None, engine="calamine")
     grids = {
-        name: [["" if pd.isna(cell) else str(cell) for cell in row] for row in frame.head(_HEAD_LINES).to_numpy()]
+        name: [
+            ["" if pd.isna(cell) else str(cell) for cell in row] for row in frame.head(_HEAD_LINES).to_numpy()
+        ]
         for name, frame in sheets.items()
     }
     name, header, first = _find_header(path, grids, columns)
     twins = [other for other, grid in grids.items() if header in grid]
     if len(twins) > 1:
-        raise InputError(f"{path}: the sheets {', '.join(twins)} all hold these columns. Save each as its own file.")
+        raise InputError(
+            f"{path}: the sheets {', '.join(twins)} all hold these columns. Save each as its own file."
+        )
     decimal = _decimal_mark(path, [cell for cells in grids[name][first:] for cell in cells], ";")
     frame = sheets[name].iloc[first:].infer_objects()
     return Table(header, iter([frame]), lambda row: f"sheet {name!r}, row {first + row + 1}", decimal)
@@ -198,15 +220,17 @@ def _mat(path: Path, columns: Sequence[Column]) -> Table:
     if scipy.io.matlab.matfile_version(path)[0] == 2:
         raise InputError(f"{path} is a version 7.3 MAT file. In MATLAB, save it again with the option -v7.")
     variables = scipy.io.loadmat(path, simplify_cells=True)
-    fields = {key: field for each in variables.values() if isinstance(each, dict) for key, field in each.items()}
+    fields = {
+        key: field for each in variables.values() if isinstance(each, dict) for key, field in each.items()
+    }
     return _arrays(path, fields | variables, columns)
 
 
 def _arrays(path: Path, arrays: dict[str, Any], columns: Sequence[Column]) -> Table:
     """Vectors are columns under their own names; a matrix x gives x[0], x[1], and so on."""
-    series = {}
+    series: dict[str, np.ndarray] = {}
     for name, value in arrays.items():
-        array = np.squeeze(value) if isinstance(value, np.ndarray) else np.empty(())
+        array: Any = np.squeeze(value) if isinstance(value, np.ndarray) else np.empty(())
         if array.dtype.names:
             series |= {field: array[field] for field in array.dtype.names}
         elif array.ndim == 1:
@@ -218,7 +242,9 @@ def _arrays(path: Path, arrays: dict[str, Any], columns: Sequence[Column]) -> Ta
     wanted = [header[i] for column in columns for i in matches(header, column)]
     if len({len(series[name]) for name in wanted}) > 1:
         lengths = ", ".join(f"{name} has {len(series[name])}" for name in wanted)
-        raise InputError(f"{path}: the arrays differ in length ({lengths}). Give each one value for each time.")
+        raise InputError(
+            f"{path}: the arrays differ in length ({lengths}). Give each one value for each time."
+        )
     frame = pd.DataFrame({header.index(name): series[name] for name in wanted})
     return Table(header, iter([frame]), _row)
 

@@ -44,7 +44,12 @@ class Steps:
     """Rows with their costs, ready to be cut into windows. `cost` is None where the rows carry it."""
 
     def __init__(
-        self, rows: Rows, cost: Callable[[Tensor, Tensor], Tensor] | None, discount: float, hold: bool, period: float
+        self,
+        rows: Rows,
+        cost: Callable[[Tensor, Tensor], Tensor] | None,
+        discount: float,
+        hold: bool,
+        period: float,
     ) -> None:
         self.rows, self.discount, self.hold, self.period = rows, discount, hold, period
         self.panel = 1 if hold else 2
@@ -60,15 +65,22 @@ class Steps:
         else:
             self.rates = cost(x, u)
 
-    def windows(self, firsts: Tensor, length: int = 1, beta: float | None = None) -> Windows:
-        """Windows of `length` steps from the rows `firsts`. At a trajectory's end they stop short."""
+    def windows(self, firsts: Tensor, length: int = 1, beta: float | None = None, stride: int = 1) -> Windows:
+        """Windows of `length` steps from the rows `firsts`. At a trajectory's end they stop short.
+
+        A step of a smooth input may span `stride` rows.
+        """
         rows, panel = self.rows, self.panel
         length = -(-length // panel) * panel
         offsets = torch.arange(length + 1, device=firsts.device)
-        index = firsts[:, None] + torch.minimum(offsets, self.reach[firsts, None])
+        index = firsts[:, None] + stride * torch.minimum(
+            offsets, self.reach[firsts, None] // (stride * panel) * panel
+        )
         elapsed = rows.time[index] - rows.time[firsts, None]
         edges = elapsed[:, ::panel]
-        fading = torch.exp(-(self.discount if beta is None else beta) * edges[:, :-1]) / (length * self.period)
+        fading = torch.exp(-(self.discount if beta is None else beta) * edges[:, :-1]) / (
+            length * stride * self.period
+        )
         value_weights, rate_weights = torch.zeros_like(elapsed), torch.zeros_like(elapsed)
         value_weights[:, :-1:panel] -= fading
         value_weights[:, panel::panel] += fading * torch.exp(-self.discount * edges.diff())
@@ -77,7 +89,9 @@ class Steps:
         else:
             for k, weight in enumerate(_simpson(elapsed.diff())):
                 nodes = slice(k, length - 1 + k, 2)
-                rate_weights[:, nodes] += fading * weight * torch.exp(-self.discount * (elapsed[:, nodes] - edges[:, :-1]))
+                rate_weights[:, nodes] += (
+                    fading * weight * torch.exp(-self.discount * (elapsed[:, nodes] - edges[:, :-1]))
+                )
         if rows.terminal is not None:
             value_weights = value_weights.masked_fill(rows.terminal[index], 0)
         x, u = rows.states[..., index, :], rows.inputs[..., index, :]

@@ -35,16 +35,18 @@ class ConvexProgram:
         self.objective = torch.cat([level.new_zeros(self.size), level * objective_rate(q)])
 
     def solve(self, w: Tensor, kappa: float | None, report: Report) -> Tensor:
-        """With no κ given, raise it until its bias is gone, or until noise would begin to shrink J."""
+        """From the Galerkin solution `w`. With no κ given, raise it until its bias is gone.
+
+        A small κ overrates J, and with noise a large one shrinks it to nothing. So the rise ends where
+        the mean of J comes down to that of the Galerkin solution.
+        """
         kappas = _KAPPAS if kappa is None else [*(each for each in _KAPPAS if each < kappa), kappa]
+        level = self.objective @ w
         for number, each in enumerate(kappas):
             trial = self._minimise(w, each)
-            slack = self._slack(trial)[0]
-            report((number + 1) / len(kappas), float(slack.square().mean().sqrt()), trial)
-            if kappa is None and number and slack.mean() > 0:
-                # The slack's mean changes sign between this κ and the last, and it is zero at the optimum.
-                before = min(float(self._slack(w)[0].mean()), 0)
-                return torch.lerp(w, trial, before / (before - float(slack.mean())))
+            report((number + 1) / len(kappas), float(self._slack(trial)[0].square().mean().sqrt()), trial)
+            if kappa is None and number and self.objective @ trial < level <= self.objective @ w:
+                return torch.lerp(w, trial, (level - self.objective @ w) / (self.objective @ (trial - w)))
             w = trial
         return w
 
@@ -63,7 +65,9 @@ class ConvexProgram:
             smooth = hessian @ w + self.quadratic[:-1, -1] - self.objective / kappa
             gradient = smooth + derivative.T @ (weight * violation)
             # Constraints that hold get a little curvature too, or the step would run straight through them.
-            matrix = hessian + derivative.T @ (derivative * (weight * torch.where(slack < 0, 1, damping))[:, None])
+            matrix = hessian + derivative.T @ (
+                derivative * (weight * torch.where(slack < 0, 1, damping))[:, None]
+            )
             matrix += torch.diag(1e-13 * matrix.diagonal() + 1e-18 * matrix.diagonal().max())
             step = -torch.linalg.solve(matrix, gradient)
             slope, length = float(gradient @ step), 1.0

@@ -1,7 +1,7 @@
 """From a recording to a Q-function with a verdict."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,12 +11,13 @@ from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
 from neuralq.learning import levenberg, minibatch, newton
 from neuralq.learning.defaults import choose_method, choose_q, kind_of
-from neuralq.learning.level import anchor, centre_residual
+from neuralq.learning.level import anchor, settle
 from neuralq.learning.online import OnlineLearner
 from neuralq.learning.progress import Callback, Reporter, State
 from neuralq.learning.result import Result
 from neuralq.learning.settings import Minibatch, Newton, Objective, Online, Solver
 from neuralq.learning.survey import Survey
+from neuralq.learning.threads import threads_for
 from neuralq.learning.verdict import judge
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
@@ -29,6 +30,7 @@ def fit(
     q: QFunction | Problem,
     data: Recording,
     *,
+    make_q: Callable[[Problem, Recording], QFunction] | None = None,
     loss: str | None = None,
     solver: str | Solver | None = None,
     beta: float | None = None,
@@ -42,6 +44,7 @@ def fit(
 
     Args:
         q: a Q-function, which is trained in place, or a problem, for which one is chosen.
+        make_q: for a problem, what makes the Q-function in place of that choice, such as `nq.MLP`.
         loss: "galerkin" (39), "bellman" (29), "bell-lp" (35) or "bell-galerkin" (40).
         solver: "minibatch", "newton" or "online", or `Minibatch(...)`, `Newton()` or `Online(...)`.
         beta: the rate β of the smoothing (27). By default windows are short and fade at the discount.
@@ -54,6 +57,7 @@ def fit(
     """
     began = time.perf_counter()
     with seeded(seed):
+        q = make_q(q, data) if make_q and isinstance(q, Problem) else q
         domain = Domain.from_data(q, data) if isinstance(q, Problem) else q.domain
         survey = Survey(domain.to(device) if device else domain, data)
         q = choose_q(survey, data, seed) if isinstance(q, Problem) else q
@@ -98,7 +102,7 @@ def fit_many(
         for q, reporter in zip(qs, reporters, strict=True):
             survey, solution = surveys[id(q.domain)], None
             if together:
-                _level(q, data, objective)
+                settle(q, data, objective)
             else:
                 reporter.resumable = False
                 solution = learn(q, data, survey, objective, settings, reporter, seed=seed)
@@ -121,10 +125,11 @@ def learn(
     if isinstance(settings, Newton) and isinstance(q, LinearQ):
         return newton.solve(q, data, objective, reporter, survey.instruments)
     if isinstance(settings, Online):
-        _learn_online(q, data, objective, settings, reporter)
+        with threads_for(settings.block * sum(each.numel() * each.shape[-1] for each in q.parameters())):
+            _learn_online(q, data, objective, settings, reporter)
     elif isinstance(settings, Minibatch):
         minibatch.descend([q], data, objective, settings, [reporter], seed=seed, resume=resume)
-        _level(q, data, objective)
+        settle(q, data, objective)
     else:
         levenberg.require_small(q)
         minibatch.descend([q], data, Objective(), Minibatch(), [reporter], seed=seed, resume=resume)
@@ -133,8 +138,14 @@ def learn(
     return None
 
 
-def conclude(result: Result, objective: Objective, settings: Solver, reporter: Reporter, began: float) -> Result:
-    result.method = {"kind": kind_of(result.q), "loss": objective.loss, "solver": type(settings).__name__.lower()}
+def conclude(
+    result: Result, objective: Objective, settings: Solver, reporter: Reporter, began: float
+) -> Result:
+    result.method = {
+        "kind": kind_of(result.q),
+        "loss": objective.loss,
+        "solver": type(settings).__name__.lower(),
+    }
     result.seconds = time.perf_counter() - began - reporter.seconds
     reporter("verdict", 1.0, result.q, {}, result=result)
     return result
@@ -148,15 +159,13 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _level(q: QFunction, data: Recording, objective: Objective) -> None:
-    anchor(q, data)
-    if objective.loss == "galerkin":
-        centre_residual(q, data)
-
-
-def _learn_online(q: QFunction, data: Recording, objective: Objective, settings: Online, reporter: Reporter) -> None:
+def _learn_online(
+    q: QFunction, data: Recording, objective: Objective, settings: Online, reporter: Reporter
+) -> None:
     if ranks.count() > 1:
-        raise InputError('On-line learning takes the samples in order, in one process. Use solver = "newton".')
+        raise InputError(
+            'On-line learning takes the samples in order, in one process. Use solver = "newton".'
+        )
     learner = OnlineLearner(q, objective.loss, beta=objective.beta, kappa=objective.kappa, solver=settings)
     q.domain.require_match(data)
     for rows in data.chunks(settings.block * max(1, len(data) // (200 * settings.block))):

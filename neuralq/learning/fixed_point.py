@@ -27,7 +27,7 @@ class FixedPoint:
         self.features = q.features(self.x).double()
         self.basis = self.features[:, q.value_part]
         self.base = domain.cost(self.x, domain.inputs.centre).double()
-        self.weight = domain.cost.weight(self.x) / domain.mean_weight
+        self.weight = torch.ones_like(self.base) if (weight := q.weight(self.x)) is None else weight.double()
         self.tests = (self.basis * self.weight[:, None]).T.contiguous() / len(self.x)
         self.gram = self.tests @ self.basis
         self.gram += 1e-13 * torch.diag(self.gram.diagonal() + 1e-6)
@@ -49,7 +49,9 @@ class FixedPoint:
     def jacobian(self, generator: Tensor, v: Tensor, shift: Tensor | float) -> Tensor:
         """Minus the derivative of the projected slack in the value weights, at a discount raised by `shift`."""
         matrix = (self.q.problem.discount + shift) * self.gram - self.sensitivity(v) @ generator[..., :-1]
-        if not self.q.problem.discount:  # J's constant does nothing; the mean cost per unit time takes its place
+        if (
+            not self.q.problem.discount
+        ):  # J's constant does nothing; the mean cost per unit time takes its place
             matrix[..., 0] = self.gram[:, 0] * self.q.domain.rate
         return matrix
 
@@ -86,14 +88,18 @@ class FixedPoint:
             least, v = self.least(self.theta(generator, weights))
             slack = (least - discount * value) @ self.tests.T
             right = torch.stack([slack, probe.expand_as(slack)], -1)
-            step, lyapunov = torch.linalg.solve_ex(self.jacobian(generator, v, shift[..., None]), right).result.unbind(-1)
+            step, lyapunov = torch.linalg.solve_ex(
+                self.jacobian(generator, v, shift[..., None]), right
+            ).result.unbind(-1)
             stable = (step.isfinite().all(-1) & self._is_positive(lyapunov))[..., None]
             if not discount:
                 step[..., 0] = 0
             weights = torch.where(stable, weights + step, weights)
             moved = (step @ self.basis.T).square().mean(-1, keepdim=True).sqrt()
-            size = (value.square().mean(-1, keepdim=True).sqrt() + 1e-3 * domain.value_scale)
-            change = torch.where(stable, moved / size * (1 + shift / max(discount, 1e-3 * domain.rate)), math.inf)
+            size = value.square().mean(-1, keepdim=True).sqrt() + 1e-3 * domain.value_scale
+            change = torch.where(
+                stable, moved / size * (1 + shift / max(discount, 1e-3 * domain.rate)), math.inf
+            )
             # Where rounding sets a floor, the change stops falling.
             done = (change < 1e-11) | ((change < 1e-5) & (change > previous / 2))
             self.converged = (torch.minimum(change, previous) < 1e-4)[..., 0]
@@ -122,7 +128,9 @@ class FixedPoint:
         assert isinstance(self.q.basis, RBF)
         step = max(domain.period if domain.signals.hold else 0, 0.05 / domain.rate)
         smoothing = _SMOOTHING * step * domain.rate / len(self.x)
-        projection = torch.linalg.solve(self.gram + smoothing * self.q.basis.roughness, self.tests).T.contiguous()
+        projection = torch.linalg.solve(
+            self.gram + smoothing * self.q.basis.roughness, self.tests
+        ).T.contiguous()
         sweeps = math.ceil(min(4 / discount if discount else math.inf, 100 / domain.rate) / step)
         weights = domain.floor.double().expand(*domain.agents, len(self.x)) @ projection
         for sweep in range(max(sweeps, 20)):

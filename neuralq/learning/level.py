@@ -6,6 +6,7 @@ from torch import Tensor
 from neuralq.data.recording import Recording
 from neuralq.data.regression import centre_and_scale, thin
 from neuralq.learning.sampler import window_length
+from neuralq.learning.settings import Objective
 from neuralq.losses.residual import residual
 from neuralq.problem.cost import descend
 from neuralq.qfunctions.base import QFunction
@@ -24,18 +25,31 @@ def anchor(q: QFunction, data: Recording) -> None:
         return
     if domain.problem.knows_cost and not domain.agents:
         x = sample_states(q, data)
-        start, scale, u = x[q.value_of(x).argmin()], centre_and_scale(x)[1], domain.cost.goal[len(domain.low) :]
+        start, scale, u = (
+            x[q.value_of(x).argmin()],
+            centre_and_scale(x)[1],
+            domain.cost.goal[len(domain.low) :],
+        )
         nudged = domain.anchor + torch.diag(scale) / 10
         costed = domain.cost(nudged, u) - domain.cost(domain.anchor, u) > 1e-12 * domain.cost_scale
         start, reach = torch.where(costed, domain.anchor, start), 3.0 * ~costed
-        least = descend(lambda moved: q.value_of(start + scale * moved) / domain.value_scale, -reach.to(x), reach.to(x))
+        least = descend(
+            lambda moved: q.value_of(start + scale * moved) / domain.value_scale, -reach.to(x), reach.to(x)
+        )
         domain.anchor = start + scale * least
     if domain.problem.knows_cost:
         q.shift_value(-q.value_of(domain.anchor[None])[..., 0])
 
 
+def settle(q: QFunction, data: Recording, objective: Objective) -> None:
+    """Finish a descent by setting J's constant."""
+    anchor(q, data)
+    if objective.loss == "galerkin":
+        _centre_residual(q, data)
+
+
 @torch.no_grad()
-def centre_residual(q: QFunction, data: Recording) -> None:
+def _centre_residual(q: QFunction, data: Recording) -> None:
     """With a discount, shift J so that the residual's mean is zero, as (39) asks of the constant feature."""
     steps = q.domain.excerpt(data)
     if q.problem.discount and (steps.rows.terminal is None or not steps.rows.terminal.any()):

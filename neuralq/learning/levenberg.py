@@ -36,7 +36,9 @@ def minimise_linear(q: LinearQ, data: Recording, beta: float | None, reporter: R
             matrix = stream(rows).matrix.double()
             matrix[:, 0] = matrix @ weights.double()
             products += matrix.T @ matrix
-        products = (ranks.add_up(products) if data.shared else products) / (data.steps * q.domain.cost_scale**2)
+        products = (ranks.add_up(products) if data.shared else products) / (
+            data.steps * q.domain.cost_scale**2
+        )
         return products[1:, 1:], products[1:, 0], float(products[0, 0])
 
     _iterate(q, [q.value_weights, q.theta], normal, None, reporter, iterations=60)
@@ -59,7 +61,9 @@ def minimise_network(q: QFunction, data: Recording, reporter: Reporter, only_if_
     twin = _Residual(copy.deepcopy(q).double())
     steps = twin.q.domain.excerpt(data)
     held = is_held_out(steps.rows.number[steps.firsts], len(data))
-    windows, held_out = (steps.windows(each[thin(len(each), 3000)]) for each in (steps.firsts[~held], steps.firsts[held]))
+    windows, held_out = (
+        steps.windows(each[thin(len(each), 3000)]) for each in (steps.firsts[~held], steps.firsts[held])
+    )
     parameters = {name: each for name, each in twin.named_parameters() if each.requires_grad}
 
     def one(values: dict[str, Tensor], *window: Tensor) -> Tensor:
@@ -67,9 +71,15 @@ def minimise_network(q: QFunction, data: Recording, reporter: Reporter, only_if_
 
     def normal() -> Normal:
         each_window = torch.vmap(torch.func.grad_and_value(one), (None, 0, 0, 0, 0, 0))
-        gradients, delta = each_window({name: each.detach() for name, each in parameters.items()}, *vars(windows).values())
+        gradients, delta = each_window(
+            {name: each.detach() for name, each in parameters.items()}, *vars(windows).values()
+        )
         jacobian = torch.cat([each.flatten(1) for each in gradients.values()], 1)
-        return jacobian.T @ jacobian / len(delta), jacobian.T @ delta / len(delta), float(delta.square().mean())
+        return (
+            jacobian.T @ jacobian / len(delta),
+            jacobian.T @ delta / len(delta),
+            float(delta.square().mean()),
+        )
 
     def error(on: Windows = windows) -> float:
         return float(twin(on).square().mean())
@@ -95,13 +105,17 @@ def _iterate(
     """`error` is a cheaper way to δ'δ. A linear basis has none, and damps each weight by its own scale."""
 
     def assign(vector: Tensor) -> None:
-        for parameter, part in zip(parameters, vector.split([each.numel() for each in parameters]), strict=True):
+        for parameter, part in zip(
+            parameters, vector.split([each.numel() for each in parameters]), strict=True
+        ):
             parameter.copy_(part.view_as(parameter))
 
     (hessian, gradient, least), damping = normal(), 1e-4
     for iteration in range(iterations):
         start, diagonal = parameters_to_vector(parameters), hessian.diagonal()
-        scale = torch.diag(diagonal.mean().expand_as(diagonal) if error else diagonal + 1e-12 * diagonal.max())
+        scale = torch.diag(
+            diagonal.mean().expand_as(diagonal) if error else diagonal + 1e-12 * diagonal.max()
+        )
         while damping < 1e6:
             assign(start - torch.linalg.solve_ex(hessian + damping * scale, gradient).result)
             trial = None if error else normal()
@@ -124,6 +138,8 @@ class _Residual(nn.Module):
         self.q = q
 
     def forward(self, windows: Windows) -> Tensor:
-        domain = self.q.domain
-        root = (domain.cost.weight(windows.states[..., 0, :]) / domain.mean_weight).sqrt()
-        return root * residual(self.q, windows) / domain.cost_scale
+        delta, weight = (
+            residual(self.q, windows) / self.q.domain.cost_scale,
+            self.q.weight(windows.states[..., 0, :]),
+        )
+        return delta if weight is None else weight.sqrt() * delta

@@ -15,8 +15,9 @@ from neuralq.learning.cuda_graph import graphed
 from neuralq.learning.learners import Population, Single
 from neuralq.learning.level import anchor, sample_states
 from neuralq.learning.progress import Reporter, State, prefixed, under
-from neuralq.learning.sampler import Sampler
+from neuralq.learning.sampler import Sampler, window_shape
 from neuralq.learning.settings import Minibatch, Objective
+from neuralq.learning.threads import threads_for
 from neuralq.losses.objectives import LOSSES, GalerkinLoss, Loss
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
@@ -37,7 +38,21 @@ def descend(
 ) -> None:
     """Train Q-functions of one shape, as one batch if there are several."""
     sampler = Sampler(qs, data, settings.batch_size, beta=objective.beta, seed=seed, hold_out=hold_out)
-    total = settings.steps or default_steps(qs[0], data, sampler.length, objective)
+    with threads_for(
+        len(qs) * sum(each.numel() for each in qs[0].parameters()) * sampler.size * sampler.length
+    ):
+        _descend(sampler, objective, settings, reporters, resume)
+
+
+def _descend(
+    sampler: Sampler,
+    objective: Objective,
+    settings: Minibatch,
+    reporters: Sequence[Reporter],
+    resume: State | None,
+) -> None:
+    qs, data = sampler.qs, sampler.data
+    total = settings.steps or default_steps(qs[0], len(data), objective)
     rate = settings.learning_rate or (2e-2 if isinstance(qs[0], LinearQ) else 5e-3)
     # Descent on a squared residual finds wrong solutions from a cold start, and Galerkin's flow does not.
     switch = total if objective.loss == "galerkin" else total * 2 // 3
@@ -70,10 +85,15 @@ def descend(
         q.eval().zero_grad()
 
 
-def default_steps(q: QFunction, data: Recording, length: int, objective: Objective) -> int:
+def default_steps(q: QFunction, rows: int, objective: Objective) -> int:
     """More for more data and more dimensions, and for windows that are short beside the plant's motion."""
-    moves = min(len(data), 1_000_000) / q.domain.pace
-    steps = 1500 * max(1, (moves / 1500) ** 0.5) * max(1, len(q.names) / 3) ** 2 * max(1, q.domain.pace / length) ** 0.5
+    moves = min(rows, 1_000_000) / q.domain.pace
+    steps = (
+        1500
+        * max(1, (moves / 1500) ** 0.5)
+        * max(1, len(q.names) / 3) ** 2
+        * max(1, q.domain.pace / math.prod(window_shape(q))) ** 0.5
+    )
     steps = min(max(steps, 2000), 20_000) * (1 if objective.loss == "galerkin" else 1.5)
     return _REPORT_EVERY * math.ceil(steps / _REPORT_EVERY)
 
@@ -95,11 +115,17 @@ class _Descent:
         terms = self.learner.terms(share)
         first, *others = terms.values()
         loss = sum(others, start=first)
-        gradients = torch.autograd.grad(loss.sum() if loss.dim() else loss, self.learner.parameters, materialize_grads=True)
+        gradients = torch.autograd.grad(
+            loss.sum() if loss.dim() else loss, self.learner.parameters, materialize_grads=True
+        )
         if share is not windows:
-            flat = ranks.add_up(torch.cat([each.flatten() for each in gradients]) * (len(share) / len(windows)))
+            flat = ranks.add_up(
+                torch.cat([each.flatten() for each in gradients]) * (len(share) / len(windows))
+            )
             parts = flat.split([each.numel() for each in gradients])
-            gradients = tuple(part.view_as(each).to(each.dtype) for part, each in zip(parts, gradients, strict=True))
+            gradients = tuple(
+                part.view_as(each).to(each.dtype) for part, each in zip(parts, gradients, strict=True)
+            )
         for parameter, gradient in zip(self.learner.parameters, gradients, strict=True):
             parameter.grad = gradient.contiguous()
         self.optimizer.step()
@@ -137,10 +163,15 @@ def _optimizer(
     if kind == "Adam":
         on_gpu = parameters[0].is_cuda
         lr = torch.tensor(rate, device=parameters[0].device) if on_gpu else rate
-        return torch.optim.Adam(parameters, lr=lr, betas=(0.9, 0.99), eps=1e-12, fused=True, capturable=on_gpu)
+        return torch.optim.Adam(
+            parameters, lr=lr, betas=(0.9, 0.99), eps=1e-12, fused=True, capturable=on_gpu
+        )
     if callable(kind):
         return kind(parameters, lr=rate)
-    known = {name.lower(): name for name in ["Adam", "AdamW", "Adamax", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD"]}
+    known = {
+        name.lower(): name
+        for name in ["Adam", "AdamW", "Adamax", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD"]
+    }
     if kind.lower() not in known:
         raise InputError(f"The optimizer is {kind!r}. Give one of {', '.join(known.values())}.")
     name = known[kind.lower()]

@@ -25,7 +25,12 @@ class Moments:
     """
 
     def __init__(
-        self, q: LinearQ, *, square: bool = False, beta: float | None = None, instruments: Instruments | None = None
+        self,
+        q: LinearQ,
+        *,
+        square: bool = False,
+        beta: float | None = None,
+        instruments: Instruments | None = None,
     ) -> None:
         self.q, self.square, self.size = q, square, q.theta.shape[-1]
         self.residual = LinearResidual(q, convex=True, beta=beta, instruments=None if square else instruments)
@@ -39,7 +44,9 @@ class Moments:
         """`total` is the recording's length, which lays out the folds. An endless stream has short folds."""
         matrix, instruments, number = self.residual(rows)
         left = matrix if self.square else instruments
-        folds, lengths = (fold_of(number, total) if total else number // 256 % FOLDS).unique_consecutive(return_counts=True)
+        folds, lengths = (fold_of(number, total) if total else number // 256 % FOLDS).unique_consecutive(
+            return_counts=True
+        )
         runs = (each.split(lengths.tolist(), -2) for each in (left, matrix))
         for fold, a, b in zip(folds.tolist(), *runs, strict=False):
             if a.dim() == 2:
@@ -87,7 +94,9 @@ class Moments:
 
         def error(roughness: float) -> float:
             weights = torch.linalg.solve_ex(gram + self.penalty(gram, roughness), cross[..., probes]).result
-            return float((weights * (held_gram @ weights - 2 * held_cross[..., probes])).sum().nan_to_num(math.inf))
+            return float(
+                (weights * (held_gram @ weights - 2 * held_cross[..., probes])).sum().nan_to_num(math.inf)
+            )
 
         # Past its best, the error only grows as the penalty falls.
         least = math.inf

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from neuralq.learning.survey import Survey
 from neuralq.qfunctions.domain import Domain
 
@@ -45,7 +43,7 @@ def _goal_outside(domain: Domain, survey: Survey) -> list[str]:
             angles = (survey.rows.states[:, i] - goal).remainder(math.tau).sort().values
             low, high = goal + float(angles[0]) - math.tau, goal + float(angles[-1]) - math.tau
             nearest = min(float(angles[0]), math.tau - float(angles[-1]))
-            others = torch.cat([angles.diff(), angles.new_zeros(1)]).max()
+            others = float(angles.diff().max())
             outside = nearest > 0.02 * (high - low) + 1e-9 and math.tau - (high - low) > others
         if outside:
             reasons.append(

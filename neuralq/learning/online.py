@@ -42,8 +42,12 @@ class OnlineLearner:
         if not isinstance(q, LinearQ):
             raise InputError('On-line learning needs a linear basis. For a network use solver = "minibatch".')
         self.q, self.objective, self.settings = q, Objective(loss, beta, kappa), solver
-        if loss != "bellman" and (q.tied or solver.gain == "scalar" or (q.domain.agents and loss != "galerkin")):
-            raise InputError('On line, tied = true, the scalar gain and many agents each take the loss "bellman".')
+        if loss != "bellman" and (
+            q.tied or solver.gain == "scalar" or (q.domain.agents and loss != "galerkin")
+        ):
+            raise InputError(
+                'On line, tied = true, the scalar gain and many agents each take the loss "bellman".'
+            )
         self.rule = _Descent(q, beta, solver) if loss == "bellman" else _Recursive(q, self.objective)
         self.samples = 0
         self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]] = []
@@ -62,13 +66,23 @@ class OnlineLearner:
         if x.ndim == len(domain.agents) + 1:
             x, u = x[..., None, :], u[..., None, :]
         length = x.shape[-2]
-        time = self._last_time + domain.period * np.arange(1, length + 1) if time is None else np.array(time, float, ndmin=1)
-        shapes = [(*domain.agents, length, len(names)) for names in (domain.signals.states, domain.signals.inputs)]
+        time = (
+            self._last_time + domain.period * np.arange(1, length + 1)
+            if time is None
+            else np.array(time, float, ndmin=1)
+        )
+        shapes = [
+            (*domain.agents, length, len(names)) for names in (domain.signals.states, domain.signals.inputs)
+        ]
         if [x.shape, u.shape, time.shape] != [*shapes, (length,)]:
-            raise InputError(f"x and u have shapes {x.shape} and {u.shape}, but need {shapes[0]} and {shapes[1]}.")
+            raise InputError(
+                f"x and u have shapes {x.shape} and {u.shape}, but need {shapes[0]} and {shapes[1]}."
+            )
         if not length:
             return
-        increasing = (self._restart or time[0] > self._last_time) and (length == 1 or (np.diff(time) > 0).all())
+        increasing = (self._restart or time[0] > self._last_time) and (
+            length == 1 or (np.diff(time) > 0).all()
+        )
         if not (increasing and np.isfinite(x.sum() + u.sum() + time[-1])):
             raise InputError("Samples must be finite, at increasing times. After a gap, call restart().")
         self._waiting.append((time, x, u, self._restart))
@@ -128,7 +142,10 @@ class _Descent:
         if not matrix.shape[-2]:
             return
         delta, slopes = matrix @ weights[..., None], matrix[..., 1:]
-        gradient, self.error = slopes.mT @ delta / len(rows), float((delta / domain.cost_scale).square().mean())
+        gradient, self.error = (
+            slopes.mT @ delta / len(rows),
+            float((delta / domain.cost_scale).square().mean()),
+        )
         share = min(1.0, _FORGETTING * len(rows) / seen)
         self.curvature.lerp_(slopes.mT @ slopes / len(rows), share)
         # How many times the state has moved on, for each parameter. Few times determine nothing.
@@ -137,14 +154,15 @@ class _Descent:
             step = share * ridge_solve(self.curvature, gradient, 1e-10 + 1 / (1 + experience**4))
         else:
             if self.eligibility:
-                bracket = self.eligibility(rows) * (domain.cost.weight(rows.states) / domain.mean_weight)[..., None]
+                bracket, weight = self.eligibility(rows), q.weight(rows.states)
+                bracket = bracket if weight is None else weight[..., None] * bracket
                 gradient = self.eligibility.filter.beta**2 * bracket.mean(-2)[..., None]
             trace = self.curvature.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None] + 1e-200
             gain = (self.settings.learning_rate or 0.01) * len(rows) / domain.pace / (1 + experience / 100)
             step = min(gain, 0.5) * gradient / trace
         value_step, theta_step = step[..., 0].split([q.value_weights.shape[-1], q.theta.shape[-1]], -1)
-        q.value_weights -= value_step
-        q.theta -= theta_step
+        q.value_weights.sub_(value_step)
+        q.theta.sub_(theta_step)
 
     def finish(self) -> None:
         pass

@@ -70,9 +70,14 @@ class PastInstruments:
 
     def __init__(self, domain: Domain, rows: Rows, firsts: Tensor, depth: int) -> None:
         self.domain, self.depth = domain, depth
-        past, moved = self._past(rows, firsts), state_change(domain, rows.states[firsts - 1], rows.states[firsts])
+        past, moved = (
+            self._past(rows, firsts),
+            state_change(domain, rows.states[firsts - 1], rows.states[firsts]),
+        )
         self.motion = least_squares(past, moved, 1e-10)
-        self.feedback = least_squares(moved - past @ self.motion, rows.inputs[firsts] - rows.inputs[firsts].mean(0))
+        self.feedback = least_squares(
+            moved - past @ self.motion, rows.inputs[firsts] - rows.inputs[firsts].mean(0)
+        )
 
     @staticmethod
     def depth_for(domain: Domain, rows: Rows) -> int:

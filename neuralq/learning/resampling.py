@@ -37,14 +37,19 @@ class Resampling:
     left_out: Tensor
     draws: Tensor
 
-    def spread_and_regret(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The RMS change of the policy in scaled inputs, and the cost per unit time of such a change."""
-        features = self.witness.features(x)
+    def uncertainty(self, q: QFunction, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The RMS change of the policy in scaled inputs; its cost per unit time; and whether it swamps a linear policy."""
+        features, scale = self.witness.features(x), self.witness.domain.inputs.scale
         central = self.witness.respond(x, features, self.theta)
+        best, least = central.policy(), central.least()[0]
         policies = [self.witness.respond(x, features, self.theta + draw).policy() for draw in self.draws]
-        moved = (torch.stack(policies) - central.policy()) / self.witness.domain.inputs.scale
-        regret = torch.stack([central.at(u) for u in policies]) - central.least()[0]
-        return moved.square().mean((0, -2, -1)).sqrt(), regret.mean((0, -1))
+        spread = ((torch.stack(policies) - best) / scale).square().mean((0, -2, -1)).sqrt()
+        regret = (torch.stack([central.at(u) for u in policies]) - least).mean((0, -1))
+        if not self.witness.is_quadratic:
+            return spread, regret, torch.zeros_like(spread, dtype=torch.bool)
+        # Another solver may have stopped short of the witness's answer, which is exact.
+        regret = regret + (central.at(q.dependence(x).policy()) - least).mean(-1)
+        return spread, regret, ~(spread <= 0.4 * (best / scale).var(-2).mean(-1).sqrt() + 1e-6)
 
     def gain_margin(self) -> Tensor | None:
         """Half the width of a 95 % interval for each entry of the gain."""
@@ -52,7 +57,9 @@ class Resampling:
         if any(each is None for each in gains):
             return None
         central, *others = (each[0] for each in gains if each)
-        return scipy.special.stdtrit(FOLDS - 1, 0.975) * (torch.stack(others) - central).square().mean(0).sqrt()
+        return (
+            scipy.special.stdtrit(FOLDS - 1, 0.975) * (torch.stack(others) - central).square().mean(0).sqrt()
+        )
 
 
 @torch.no_grad()
@@ -76,10 +83,14 @@ def resample(
     penalty = moments.penalty(gram)
     theta = torch.linalg.solve_ex(gram + penalty, cross).result
     # Each fold shrinks towards its own random prior, so that what the data leave open shows as variation.
-    priors = torch.randn(crosses.shape, dtype=cross.dtype, generator=torch.Generator().manual_seed(0)).to(cross)
+    priors = torch.randn(crosses.shape, dtype=cross.dtype, generator=torch.Generator().manual_seed(0)).to(
+        cross
+    )
     priors = moments.penalty(gram, 0.0) @ priors * q.domain.cost_scale * witness.is_quadratic
     folds = zip(grams, crosses, priors, strict=True)
-    left_out = torch.stack([torch.linalg.solve_ex(gram + penalty - a, cross - b + prior).result for a, b, prior in folds])
+    left_out = torch.stack(
+        [torch.linalg.solve_ex(gram + penalty - a, cross - b + prior).result for a, b, prior in folds]
+    )
     left_out, theta = (left_out - theta)[..., 0], theta[..., 0]
     draws = math.sqrt(FOLDS - 1) * (left_out - left_out.mean(0))
     if solution is not None and witness.is_quadratic:

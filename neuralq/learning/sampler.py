@@ -15,6 +15,7 @@ from neuralq.qfunctions.base import QFunction
 _POOL_ROWS = 262_144
 _STEPS_PER_POOL = 2_048
 _LONGEST_WINDOW = 48
+_BATCH_ROWS = 1_024
 _HELD_OUT_RUNS, _HELD_OUT_SHARE = 400, 20
 
 
@@ -26,10 +27,18 @@ class Sampler:
     """
 
     def __init__(
-        self, qs: Sequence[QFunction], data: Recording, size: int, *, beta: float | None, seed: int, hold_out: bool
+        self,
+        qs: Sequence[QFunction],
+        data: Recording,
+        size: int | None,
+        *,
+        beta: float | None,
+        seed: int,
+        hold_out: bool,
     ) -> None:
-        self.qs, self.data, self.size, self.beta, self.seed, self.hold_out = qs, data, size, beta, seed, hold_out
-        self.length = window_length(qs[0], beta)
+        self.qs, self.data, self.beta, self.seed, self.hold_out = qs, data, beta, seed, hold_out
+        self.length, self.stride = window_shape(qs[0], beta)
+        self.size = size = size or min(max(_BATCH_ROWS // self.length, 64), 256)
         self._group = max(1, min(32, 200_000 // (size * self.length * len(qs) * math.prod(data.agents))))
         self._pool: tuple[int, Steps, Tensor] | None = None
         self._cut: tuple[int, Windows] | None = None
@@ -37,9 +46,16 @@ class Sampler:
     def __getitem__(self, step: int) -> Windows:
         group, place = divmod(step, self._group)
         if self._cut is None or self._cut[0] != group:
-            steps, firsts = self._pooled(group * self._group // _STEPS_PER_POOL if len(self.data) > _POOL_ROWS else 0)
-            draws = np.random.default_rng([self.seed, group]).integers(len(firsts), size=self._group * self.size)
-            self._cut = group, steps.windows(firsts[torch.from_numpy(draws)], self.length, self.beta)
+            steps, firsts = self._pooled(
+                group * self._group // _STEPS_PER_POOL if len(self.data) > _POOL_ROWS else 0
+            )
+            draws = np.random.default_rng([self.seed, group]).integers(
+                len(firsts), size=self._group * self.size
+            )
+            self._cut = (
+                group,
+                steps.windows(firsts[torch.from_numpy(draws)], self.length, self.beta, self.stride),
+            )
         return self._cut[1][place * self.size : (place + 1) * self.size]
 
     def _pooled(self, phase: int) -> tuple[Steps, Tensor]:
@@ -66,8 +82,21 @@ def window_length(q: QFunction, beta: float | None = None) -> int:
     return min(max(round(q.domain.pace), 2), _LONGEST_WINDOW)
 
 
+def window_shape(q: QFunction, beta: float | None = None) -> tuple[int, int]:
+    """Steps, and rows in a step. A smooth input that is sampled fast needs only some of its rows."""
+    domain = q.domain
+    if domain.signals.hold:
+        return window_length(q, beta), 1
+    stride = max(1, int(domain.pace / 6))
+    return (
+        min(round(domain.pace / stride) + 1, 8)
+        if beta is None
+        else math.ceil(window_length(q, beta) / stride)
+    ), stride
+
+
 def minibatches(
-    q: QFunction, data: Recording, size: int = 256, *, beta: float | None = None, seed: int = 0
+    q: QFunction, data: Recording, size: int | None = None, *, beta: float | None = None, seed: int = 0
 ) -> Iterator[Windows]:
     """Endless shuffled minibatches for a training loop of your own."""
     sampler = Sampler([q], data, size, beta=beta, seed=seed, hold_out=False)

@@ -18,7 +18,7 @@ class Minibatch:
     """
 
     steps: int | None = None
-    batch_size: int = 256
+    batch_size: int | None = None
     learning_rate: float | None = None
     optimizer: str | Callable[..., Any] = "Adam"
 
@@ -66,7 +66,9 @@ class Objective:
             raise InputError(f"The loss is {self.loss!r}. Give one of {', '.join(LOSS_NAMES)}.")
         _require_positive(beta=self.beta, kappa=self.kappa)
         if self.kappa is not None and not self.is_convex:
-            raise InputError('kappa belongs to the losses "bell-lp" and "bell-galerkin". Choose one, or leave it out.')
+            raise InputError(
+                'kappa belongs to the losses "bell-lp" and "bell-galerkin". Choose one, or leave it out.'
+            )
 
     @property
     def is_convex(self) -> bool:

@@ -34,7 +34,11 @@ class Survey:
         self.firsts = firsts = firsts[thin(len(firsts), _ROWS)]
         if len(firsts) < 10:
             raise InputError(f"The recording has only {len(steps.firsts)} usable steps. Record a longer one.")
-        self.x, self.u, self.next_u = self.rows.states[firsts], self.rows.inputs[firsts], self.rows.inputs[firsts + 1]
+        self.x, self.u, self.next_u = (
+            self.rows.states[firsts],
+            self.rows.inputs[firsts],
+            self.rows.inputs[firsts + 1],
+        )
         periods = self.rows.time.diff()[firsts, None] / domain.period
         self.moved = state_change(domain, self.x, self.rows.states[firsts + 1]) / periods
         self.spread = spread(self.rows, domain.cost.is_angle)
@@ -48,7 +52,9 @@ class Survey:
         if self._residual(linear, linear).square().mean() < _EXACT:
             return True
         columns = torch.cat([linear, self._flexible_columns], 1)
-        if _flexibility_helps(columns[thin(len(columns), 4096)], self.target[thin(len(columns), 4096)], linear.shape[1]):
+        if _flexibility_helps(
+            columns[thin(len(columns), 4096)], self.target[thin(len(columns), 4096)], linear.shape[1]
+        ):
             return False
         horizon = max(2, round(2 * self.domain.pace))
         far = (self.rows.remaining()[self.firsts] > horizon).nonzero()[:, 0]
@@ -57,12 +63,19 @@ class Survey:
         far = far[thin(len(far), 4096)]
         coming = coming_inputs(self.rows, self.firsts[far], horizon)
         target = change(self.rows, self.firsts[far], horizon, self.domain.cost.is_angle) / self.spread
-        return not _flexibility_helps(torch.cat([coming, columns[far]], 1), target, coming.shape[1] + linear.shape[1])
+        return not _flexibility_helps(
+            torch.cat([coming, columns[far]], 1), target, coming.shape[1] + linear.shape[1]
+        )
 
     @cached_property
     def instruments(self) -> PastInstruments | None:
         """Present where sensor noise shows: an error in one step is undone in the next."""
-        if not self.has_past or self.domain.signals.partial or self.domain.agents or self.domain.inputs.indicators:
+        if (
+            not self.has_past
+            or self.domain.signals.partial
+            or self.domain.agents
+            or self.domain.inputs.indicators
+        ):
             return None
         follows = (self.firsts.diff() == 1).nonzero()[:, 0]
         residual = self._residual(self._columns, self._columns)
@@ -77,7 +90,9 @@ class Survey:
     @cached_property
     def predictor(self) -> Predictor:
         tests = self._tests
-        return Predictor(self._regressors, ridge_solve(tests.T @ self._columns, tests.T @ self.moved, self._ridge))
+        return Predictor(
+            self._regressors, ridge_solve(tests.T @ self._columns, tests.T @ self.moved, self._ridge)
+        )
 
     @cached_property
     def step_error(self) -> float:
@@ -107,7 +122,12 @@ class Survey:
         drives = drives - state @ ridge_solve(tests.T @ state, tests.T @ drives, self._ridge)
         residual = self._residual(state, tests)
         explained = (drives.T @ residual).square() / (drives.square().sum(0)[:, None] + _EXACT) / len(drives)
-        return bool((_is_significant(drives, residual) & (explained > 1e-10 * self.target.square().mean(0) + _EXACT)).any())
+        return bool(
+            (
+                _is_significant(drives, residual)
+                & (explained > 1e-10 * self.target.square().mean(0) + _EXACT)
+            ).any()
+        )
 
     def unmeasured_share(self) -> float:
         """The effect of earlier inputs that bypasses the measured state, beside that of the present input.

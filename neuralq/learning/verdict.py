@@ -38,7 +38,9 @@ def judge(q: QFunction, data: Recording, survey: Survey, solution: Solution | No
         result.reasons = result.reasons or [_DIVERGED]
         return result
     resampling = resample(q, data, solution, survey.instruments)
-    result.bellman_error = _cross_validated_error(q, steps, len(data), resampling) if solution else held_out_error(q, data)
+    result.bellman_error = (
+        _cross_validated_error(q, steps, len(data), resampling) if solution else held_out_error(q, data)
+    )
     uncertain = _too_uncertain(result, steps, resampling)
     if solution is not None:
         uncertain |= ~solution.points.converged.to(uncertain.device)
@@ -51,10 +53,8 @@ def judge(q: QFunction, data: Recording, survey: Survey, solution: Solution | No
     elif uncertain.any():
         _silence(result, uncertain)
     gain = q.gain() if isinstance(q, LinearQ) else None
-    if gain is not None:
-        result.gain, result.offset = (each.cpu().numpy() for each in gain)
-        if (margin := resampling.gain_margin()) is not None:
-            result.gain_interval = torch.stack([gain[0] - margin, gain[0] + margin]).cpu().numpy()
+    if gain and (margin := resampling.gain_margin()) is not None:
+        result.gain_interval = torch.stack([gain[0] - margin, gain[0] + margin]).cpu().numpy()
     if examined and not result.reasons:
         if not q.problem.discount:
             closed_loop_check.require_restful_goal(survey)
@@ -72,9 +72,11 @@ def assess(q: QFunction, data: Recording) -> Result:
     result.notes.append(f"{covered:.1%} of this recording lies in the region that the training data covered.")
     if q.problem.knows_cost and not q.domain.agents and not survey.inputs_tied_to_state():
         resampling = resample(q, data, None, survey.instruments)
-        uncertain, gain = _too_uncertain(result, steps, resampling), q.gain() if isinstance(q, LinearQ) else None
+        uncertain, gain = (
+            _too_uncertain(result, steps, resampling),
+            q.gain() if isinstance(q, LinearQ) else None,
+        )
         if gain and (margin := resampling.gain_margin()) is not None and (own := resampling.witness.gain()):
-            result.gain, result.offset = (each.cpu().numpy() for each in gain)
             result.gain_interval = torch.stack([own[0] - margin, own[0] + margin]).cpu().numpy()
         if not uncertain:
             _check_closed_loop(result, steps, survey, gain[0] if gain and survey.is_linear else None)
@@ -83,11 +85,19 @@ def assess(q: QFunction, data: Recording) -> Result:
     return result
 
 
+@torch.no_grad()
 def describe(q: QFunction, data: Recording) -> Result:
     """A result with the figures that need no resampling."""
-    region = zip(data.signals.states, data.low.tolist(), data.high.tolist(), strict=True)
-    result = Result(q, len(data), notes=list(data.notes), region={name: [low, high] for name, low, high in region})
-    _, logged, predicted = _costs_to_go(q, q.domain.excerpt(data))
+    is_angle, steps = q.domain.cost.is_angle.cpu(), q.domain.excerpt(data)
+    turned = q.domain.cost.near_goal(steps.rows.states[..., : len(is_angle)]).flatten(0, -2).cpu()
+    lows, highs = turned.amin(0).where(is_angle, data.low), turned.amax(0).where(is_angle, data.high)
+    region = zip(data.signals.states, lows.tolist(), highs.tolist(), strict=True)
+    result = Result(
+        q, len(data), notes=list(data.notes), region={name: [low, high] for name, low, high in region}
+    )
+    if isinstance(q, LinearQ) and (gain := q.gain()):
+        result.gain, result.offset = (each.cpu().numpy() for each in gain)
+    _, logged, predicted = _costs_to_go(q, steps)
     result.predicted_cost, result.logged_cost = float(predicted.mean()), float(logged.mean())
     return result
 
@@ -102,7 +112,9 @@ def held_out_error(q: QFunction, data: Recording) -> float:
 
 def bellman_error(q: QFunction, steps: Steps, firsts: Tensor, rows: int = 8192) -> float:
     length = window_length(q)
-    windows = steps.windows(firsts[thin(len(firsts), max(4, rows // (length * math.prod(q.domain.agents))))], length)
+    windows = steps.windows(
+        firsts[thin(len(firsts), max(4, rows // (length * math.prod(q.domain.agents))))], length
+    )
     return float(residual(q, windows).square().mean().sqrt() / q.domain.cost_scale)
 
 
@@ -140,18 +152,20 @@ def _too_uncertain(result: Result, steps: Steps, resampling: Resampling) -> Tens
     q, domain = result.q, result.q.domain
     picks = steps.firsts[thin(len(steps.firsts), 64 if len(result.q.domain.agents) else 1024)]
     x, u = (each[..., picks, :].to(domain.low.dtype) for each in (steps.rows.states, steps.rows.inputs))
-    spread, regret = resampling.spread_and_regret(x)
+    spread, regret, swamped = resampling.uncertainty(q, x)
     result.policy_spread = float(spread.median())
     gained = q.terms(x, u).advantage.mean(-1).clamp(min=0)
     excess = (steps.rates[..., picks].mean(-1) - q.problem.discount * domain.floor).clamp(min=0)
     # A wrong H overrates what its own policy gains, but no policy can gain more than the whole cost.
-    return ~(regret <= 0.2 * torch.minimum(gained, excess) + 0.01 * excess)
+    return swamped | ~(regret <= 0.2 * torch.minimum(gained, excess) + 0.01 * excess)
 
 
 def _silence(result: Result, agents: Tensor) -> None:
     """Give these agents the input that costs least, which ignores the state."""
     assert isinstance(result.q, LinearQ)
     result.q.theta[agents] = 0
+    if gain := result.q.gain():
+        result.gain, result.offset = (each.cpu().numpy() for each in gain)
     listed = ", ".join(str(i + 1) for i in agents.flatten().nonzero()[:20, 0].tolist())
     result.notes.append(
         f"The input of {int(agents.sum())} of the agents ({listed}) has too little effect to identify a policy, "
@@ -182,6 +196,10 @@ def _check_closed_loop(result: Result, steps: Steps, survey: Survey, gain: Tenso
         result.reasons.append(
             f"On a one-step predictor of the data, the controller costs {float(tried.mean()):.4g}, against "
             f"{float(logged.mean()):.4g} for the logged behaviour"
-            + (f", and {float(escaped.double().mean()):.0%} of its runs leave the data" if escaped.any() else "")
+            + (
+                f", and {float(escaped.double().mean()):.0%} of its runs leave the data"
+                if escaped.any()
+                else ""
+            )
             + ". Record more data, with a richer input, around the goal and on the way to it."
         )

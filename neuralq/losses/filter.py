@@ -37,7 +37,12 @@ class ResolventFilter(nn.Module):
         self.output = self.signal = self.time = self.time.new_zeros(0)
 
     def forward(
-        self, signal: Tensor, time: Tensor | None = None, *, period: float | None = None, starts: Tensor | None = None
+        self,
+        signal: Tensor,
+        time: Tensor | None = None,
+        *,
+        period: float | None = None,
+        starts: Tensor | None = None,
     ) -> Tensor:
         """Filter `signal[..., T, channels]`, sampled at `time[T]` or every `period`.
 
@@ -58,7 +63,9 @@ class ResolventFilter(nn.Module):
         restart[0] |= fresh
         steps = steps.masked_fill(restart, 0)
         if len(steps) != length or not steps.min() >= 0:
-            raise InputError("The filter needs one time for each row, in increasing order. Call reset() to go back.")
+            raise InputError(
+                "The filter needs one time for each row, in increasing order. Call reset() to go back."
+            )
         if fresh:
             self.output = self.signal = torch.zeros_like(signal[..., :1, :])
         before, now = self._weights(steps)
@@ -75,17 +82,23 @@ class ResolventFilter(nn.Module):
         whole = steps * torch.where(small, 1 - a / 2 * (1 - a / 3 * (1 - a / 4)), -torch.expm1(-a) / a)
         if self.hold:
             return whole, torch.zeros_like(whole)
-        now = steps * torch.where(small, (1 - a / 3 * (1 - a / 4 * (1 - a / 5))) / 2, (a + torch.expm1(-a)) / a**2)
+        now = steps * torch.where(
+            small, (1 - a / 3 * (1 - a / 4 * (1 - a / 5))) / 2, (a + torch.expm1(-a)) / a**2
+        )
         return whole - now, now
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         for name in ResolventFilter.__annotations__:  # the buffers take their shape from the signal
             if prefix + name in state_dict:
                 setattr(self, name, state_dict[prefix + name].clone().to(self.time.device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _recur(log_decay: Tensor, before: Tensor, now: Tensor, y: Tensor, z_start: Tensor, y_start: Tensor) -> Tensor:
+def _recur(
+    log_decay: Tensor, before: Tensor, now: Tensor, y: Tensor, z_start: Tensor, y_start: Tensor
+) -> Tensor:
     """z_k = decay_k z_{k-1} + before_k y_{k-1} + now_k y_k: a matrix product in blocks, then across them."""
     length = y.shape[-2]
     block = length if length <= 2 * _BLOCK else _BLOCK

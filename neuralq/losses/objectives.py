@@ -30,9 +30,8 @@ class Loss(nn.Module):
 
     def _mean(self, windows: Windows, each: Tensor) -> Tensor:
         """Over the windows, with the problem's state weighting. Agents add up: each has its own gradient."""
-        if self.q.problem.weight:
-            weight = self.q.domain.cost.weight(windows.states[..., 0, :])
-            each = each * weight / self.q.domain.mean_weight
+        if (weight := self.q.weight(windows.states[..., 0, :].to(each.dtype))) is not None:
+            each = each * weight
         return each.mean() if each.dim() == 1 else each.mean(-1).sum()
 
     def _half_square(self, windows: Windows, each: Tensor) -> Tensor:
@@ -57,7 +56,10 @@ class GalerkinLoss(Loss):
         super().__init__(q)
         self.tracking = tracking
         self.target = copy.deepcopy(q, {id(q.domain): q.domain}).requires_grad_(False).eval()
-        self._followed = list(self.target.parameters()), list(q.parameters())
+        self._followed: tuple[list[Tensor], list[Tensor]] = (
+            list(self.target.parameters()),
+            list(q.parameters()),
+        )
 
     def terms(self, windows: Windows) -> dict[str, Tensor]:
         domain = self.q.domain
@@ -82,7 +84,7 @@ class BellLPLoss(Loss):
     It is convex for a linear basis. The penalty biases the answer by about 1/κ.
     """
 
-    def __init__(self, q: QFunction, kappa: float = 1e4) -> None:
+    def __init__(self, q: QFunction, kappa: float = 1e6) -> None:
         super().__init__(q)
         if isinstance(q, LinearQ) and q.tied:
             raise InputError("The convex losses need a value function of their own. Leave tied out.")
@@ -111,7 +113,7 @@ class BellGalerkinLoss(BellLPLoss):
     φ is the basis of H at each window's start, made orthonormal on the minibatch. For linear bases only.
     """
 
-    def __init__(self, q: QFunction, kappa: float = 1e4) -> None:
+    def __init__(self, q: QFunction, kappa: float = 1e6) -> None:
         super().__init__(q, kappa)
         if not isinstance(q, LinearQ):
             raise InputError('The loss "bell-galerkin" needs a linear basis. For a network use "galerkin".')
@@ -120,7 +122,7 @@ class BellGalerkinLoss(BellLPLoss):
         assert isinstance(self.q, LinearQ)
         with torch.no_grad():
             x, u = windows.states[..., 0, :].to(delta.dtype), windows.inputs[..., 0, :].to(delta.dtype)
-            root = (self.q.domain.cost.weight(x) / self.q.domain.mean_weight).sqrt()
+            root = torch.ones_like(delta) if (weight := self.q.weight(x)) is None else weight.sqrt()
             instruments = self.q.regressors(self.q.features(x), self.q.domain.inputs.encode(u))
             orthonormal = torch.linalg.qr(root[..., None] * instruments).Q
         projection = (root * delta / self.q.domain.cost_scale)[..., None, :] @ orthonormal

@@ -18,7 +18,11 @@ def window_terms(q: QFunction, windows: Windows, slack: bool = False, rows: int 
         return q.terms(x, u, slack)
     shape = x.shape[-3:-1]
     value, advantage, gap = q.terms(x.flatten(-3, -2), u.flatten(-3, -2), slack)
-    return Terms(value.unflatten(-1, shape), advantage.unflatten(-1, shape), None if gap is None else gap.unflatten(-1, shape))
+    return Terms(
+        value.unflatten(-1, shape),
+        advantage.unflatten(-1, shape),
+        None if gap is None else gap.unflatten(-1, shape),
+    )
 
 
 def combine(windows: Windows, value: Tensor, rate: Tensor, costs: Tensor | float) -> Tensor:

@@ -19,8 +19,14 @@ class Linear(Plant):
     def __init__(self, A: Any = ((0, 1), (-1, -1)), B: Any = ((0,), (1,)), noise: Any = 0.0) -> None:
         self.A, self.B = (torch.tensor(np.array(each, dtype=float, ndmin=2)) for each in (A, B))
         if self.A.shape != (len(self.B), len(self.B)):
-            raise InputError(f"A is {tuple(self.A.shape)} and B is {tuple(self.B.shape)}. They need (n, n) and (n, m).")
-        self.states, self.inputs, self.noise = numbered("x", len(self.A)), numbered("u", self.B.shape[1]), noise
+            raise InputError(
+                f"A is {tuple(self.A.shape)} and B is {tuple(self.B.shape)}. They need (n, n) and (n, m)."
+            )
+        self.states, self.inputs, self.noise = (
+            numbered("x", len(self.A)),
+            numbered("u", self.B.shape[1]),
+            noise,
+        )
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         return torch.addmm(u @ self.B.T.to(u), x, self.A.T.to(x))
@@ -44,7 +50,9 @@ class Agents(Plant):
         b: Sequence[float] = (1.0, 0.66, 1.11, -0.75, 0.013),
     ) -> None:
         if len(a) != len(b):
-            raise InputError(f"There are {len(a)} values of a and {len(b)} of b. Give one of each for each agent.")
+            raise InputError(
+                f"There are {len(a)} values of a and {len(b)} of b. Give one of each for each agent."
+            )
         self.a, self.b = (torch.tensor(np.array(each, dtype=float)) for each in (a, b))
         self.states, self.inputs = numbered("x", len(a)), numbered("u", len(a))
 
@@ -71,7 +79,9 @@ class MarkovChain(SampledPlant):
     def __init__(self, transitions: Any) -> None:
         self.transitions = P = torch.tensor(np.array(transitions, dtype=float))
         if P.dim() != 3 or P.shape[1] != P.shape[2] or P.min() < 0 or (P.sum(-1) - 1).abs().max() > 1e-9:
-            raise InputError("transitions must be [inputs][states][states], with each row a probability distribution.")
+            raise InputError(
+                "transitions must be [inputs][states][states], with each row a probability distribution."
+            )
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
         return torch.randint(self.transitions.shape[1], (count, 1), generator=generator).double()
@@ -86,6 +96,7 @@ class Pendulum(Plant):
 
     states, inputs, start = ("angle", "speed"), ("torque",), (math.pi, 1.0)
     limits = {"torque": (-2.0, 2.0)}  # noqa: RUF012
+    angles = ("angle",)
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         angle, speed = x.unbind(-1)
@@ -98,6 +109,7 @@ class CartPole(Plant):
     states, inputs = ("position", "angle", "speed", "spin"), ("force",)
     period, start = 0.04, (1.0, math.pi, 1.0, 1.0)
     limits = {"force": (-10.0, 10.0)}  # noqa: RUF012
+    angles = ("angle",)
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         _, angle, speed, spin = x.unbind(-1)
@@ -118,7 +130,9 @@ class Quadrotor(Plant):
         (_, _, tilt, vx, vz, spin), (left, right) = x.unbind(-1), u.unbind(-1)
         mass, arm, inertia = 0.5, 0.15, 0.02
         lift = (left + right) / mass
-        return torch.stack([vx, vz, spin, -lift * tilt.sin(), lift * tilt.cos() - 9.81, (right - left) * arm / inertia], -1)
+        return torch.stack(
+            [vx, vz, spin, -lift * tilt.sin(), lift * tilt.cos() - 9.81, (right - left) * arm / inertia], -1
+        )
 
 
 BUILT_IN: dict[str, type[Plant]] = {

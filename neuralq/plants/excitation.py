@@ -47,7 +47,9 @@ class Sinusoids(Excitation):
         self._turning = torch.cat([self.frequencies.flatten(), -self.frequencies.flatten()])
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
-        phases = math.tau * torch.rand(count, self.frequencies.numel(), generator=generator, dtype=torch.float64)
+        phases = math.tau * torch.rand(
+            count, self.frequencies.numel(), generator=generator, dtype=torch.float64
+        )
         phases[0] = 0
         return torch.cat([phases.sin(), phases.cos()], -1)
 
@@ -64,7 +66,9 @@ class Pulses(Sinusoids):
 
     def __init__(self, interval: float, width: float, amplitude: Any = 1.0) -> None:
         if not 0 < width < interval:
-            raise InputError(f"Pulses of width {width} every {interval} overlap or vanish. Give 0 < width < interval.")
+            raise InputError(
+                f"Pulses of width {width} every {interval} overlap or vanish. Give 0 < width < interval."
+            )
         super().__init__([math.tau / interval], amplitude)
         self._sharpness = math.log(2) / (1 - math.cos(math.pi * width / interval))
 
@@ -81,15 +85,24 @@ class RandomSteps(Excitation):
     jumps = True
 
     def __init__(
-        self, low: Any = -1.0, high: Any = 1.0, *, dwell: float = 0.0, choices: Sequence[Sequence[float]] | None = None
+        self,
+        low: Any = -1.0,
+        high: Any = 1.0,
+        *,
+        dwell: float = 0.0,
+        choices: Sequence[Sequence[float]] | None = None,
     ) -> None:
         self.low, self.high = torch.broadcast_tensors(_tensor(low, 1), _tensor(high, 1))
         self.dwell, self.choices = dwell, [_tensor(each, 1) for each in choices or []]
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
         if self.choices:
-            return torch.stack([each[torch.randint(len(each), (count,), generator=generator)] for each in self.choices], -1)
-        return self.low.lerp(self.high, torch.rand(count, len(self.low), generator=generator, dtype=torch.float64))
+            return torch.stack(
+                [each[torch.randint(len(each), (count,), generator=generator)] for each in self.choices], -1
+            )
+        return self.low.lerp(
+            self.high, torch.rand(count, len(self.low), generator=generator, dtype=torch.float64)
+        )
 
     def jump(self, xi: Tensor, period: float, generator: torch.Generator) -> Tensor:
         stays = torch.rand(xi.shape, generator=generator) * self.dwell > period

@@ -14,6 +14,7 @@ class Plant:
         period: a time between rows that suits the plant.
         start: trajectories begin uniformly within ± this of zero. Override `initial` for anything else.
         limits: input name to (lowest, highest): where the actuator saturates.
+        angles: the states that are angles. A config takes these, and the limits, unless it gives its own.
         noise: for a diffusion dx = f dt + noise · dW (section III), a standard deviation for each state.
     """
 
@@ -22,6 +23,7 @@ class Plant:
     period: float = 0.05
     start: Sequence[float] | float = 1.0
     limits: Mapping[str, Sequence[float]] = {}
+    angles: Sequence[str] = ()
     noise: Sequence[float] | float = 0.0
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:

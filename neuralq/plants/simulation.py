@@ -13,6 +13,7 @@ from neuralq.data.recording import Recording
 from neuralq.errors import InputError
 from neuralq.plants.excitation import Excitation, RandomSteps
 from neuralq.plants.plant import Plant, SampledPlant
+from neuralq.plants.python_control import as_plant
 
 Field = Callable[[Tensor], Tensor]
 _CHECK_EVERY = 25
@@ -39,34 +40,52 @@ def simulate(
     """Record a plant under u = feedback(x) + excitation (15), clipped to the plant's limits.
 
     Args:
+        plant: a `Plant`, or a python-control system.
         excitation: by default, a uniform random input within the plant's limits, or within ±1.
         duration, period: of each trajectory, and between its rows.
         start: the first state, or one for each trajectory. By default the plant draws them.
         hold: hold the input from row to row. By default, only if the excitation jumps.
         tolerance: the relative error allowed in each step of the integration.
     """
+    plant = as_plant(plant)
     if excitation is None:
         excitation = RandomSteps(*(each.nan_to_num(posinf=1, neginf=-1) for each in input_bounds(plant)))
     if hold is None:
         hold = excitation.jumps or isinstance(plant, SampledPlant)
     period = plant.period if period is None else period
+    if isinstance(plant, SampledPlant) and period != plant.period:
+        raise InputError(f"This plant steps every {plant.period}. Leave the period out.")
     if not (period > 0 and duration >= period and trajectories > 0):
         raise InputError("Give a positive period, a duration at least as long, and one trajectory or more.")
     generator = torch.Generator().manual_seed(seed)
     if trajectories * duration / period > limits.SIMULATED_ROWS:
-        raise InputError(f"This would simulate over {limits.SIMULATED_ROWS:,} rows. Shorten it, or lengthen the period.")
-    x = plant.initial(trajectories, generator) if start is None else torch.as_tensor(start, dtype=torch.float64)
+        raise InputError(
+            f"This would simulate over {limits.SIMULATED_ROWS:,} rows. Shorten it, or lengthen the period."
+        )
+    x = (
+        plant.initial(trajectories, generator)
+        if start is None
+        else torch.as_tensor(start, dtype=torch.float64)
+    )
     if x.shape[-1:] != (len(plant.states),):
-        raise InputError(f"The start has shape {tuple(x.shape)}, but the states are {', '.join(plant.states)}.")
+        raise InputError(
+            f"The start has shape {tuple(x.shape)}, but the states are {', '.join(plant.states)}."
+        )
     x = (x.expand(trajectories, -1) if x.dim() == 1 else x).to(device)
     system = System(plant, excitation, feedback, x, generator, tolerance)
     states, inputs = system.run(round(duration / period), period, hold)
-    return Recording.from_arrays(states, inputs, period=period, states=plant.states, inputs=plant.inputs, hold=hold)
+    if not states.isfinite().all():
+        raise InputError(_ESCAPED)
+    return Recording.from_arrays(
+        states, inputs, period=period, states=plant.states, inputs=plant.inputs, hold=hold
+    )
 
 
 def input_bounds(plant: Plant) -> Tensor:
     """`[2, m]`: the lowest and highest of each input."""
-    return torch.tensor([plant.limits.get(name, (-math.inf, math.inf)) for name in plant.inputs], dtype=torch.float64).T
+    return torch.tensor(
+        [plant.limits.get(name, (-math.inf, math.inf)) for name in plant.inputs], dtype=torch.float64
+    ).T
 
 
 class System:
@@ -103,12 +122,14 @@ class System:
         else:
             path = self._smooth(period * torch.arange(steps + 1).to(self.start))
             inputs = self._input(path.flatten(0, 1)).unflatten(0, path.shape[:2])
-        if not path.isfinite().all():
-            raise InputError(_ESCAPED)
         return path[..., : self.n].transpose(0, 1), inputs.transpose(0, 1)
 
     def _input(self, y: Tensor) -> Tensor:
-        u = self.excitation.output(y[:, self.n :]) if self.excitation else y.new_zeros(len(y), len(self.plant.inputs))
+        u = (
+            self.excitation.output(y[:, self.n :])
+            if self.excitation
+            else y.new_zeros(len(y), len(self.plant.inputs))
+        )
         if self.feedback is not None:
             u = u + torch.as_tensor(self.feedback(y[:, : self.n])).to(y)
         return u.clamp(*self.bounds) if self.plant.limits else u
@@ -127,7 +148,14 @@ class System:
         # The default norm averages over the batch, which would let one trajectory's error hide.
         options = {"norm": lambda error: error.abs().max(), "max_num_steps": 20_000}
         try:
-            return odeint(lambda _, y: field(y), self.start, times, rtol=self.tolerance, atol=self.tolerance / 10, options=options)
+            return odeint(
+                lambda _, y: field(y),
+                self.start,
+                times,
+                rtol=self.tolerance,
+                atol=self.tolerance / 10,
+                options=options,
+            )
         except AssertionError:  # how torchdiffeq reports a step that underflows
             raise InputError(_ESCAPED) from None
 
@@ -168,7 +196,9 @@ class System:
         noise = torch.cat([self.noise, y.new_zeros(y.shape[-1] - self.n)]).expand_as(y)
         period = float(times[1] - times[0])
         entropy = int(torch.randint(2**31, (), generator=self.generator))
-        motion = torchsde.BrownianInterval(0.0, float(times[-1]), y.shape, y.dtype, y.device, entropy=entropy, dt=period / 2)
+        motion = torchsde.BrownianInterval(
+            0.0, float(times[-1]), y.shape, y.dtype, y.device, entropy=entropy, dt=period / 2
+        )
         return torchsde.sdeint(_Diffusion(field, noise), y, times, bm=motion, method="heun", dt=period / 2)
 
 

@@ -30,13 +30,19 @@ class QFunction(nn.Module):
     """
 
     def __init__(
-        self, problem: Problem | Domain, data: Recording | None, history: History | None, scale_inputs: bool = True
+        self,
+        problem: Problem | Domain,
+        data: Recording | None,
+        history: History | None,
+        scale_inputs: bool = True,
     ) -> None:
         super().__init__()
         if isinstance(problem, Domain):
             self.domain = problem
         elif data is None:
-            raise InputError(f"A Q-function takes its scales from data. Call {type(self).__name__}(problem, data).")
+            raise InputError(
+                f"A Q-function takes its scales from data. Call {type(self).__name__}(problem, data)."
+            )
         else:
             self.domain = Domain.from_data(problem, data, history=history, scale_inputs=scale_inputs)
 
@@ -50,7 +56,9 @@ class QFunction(nn.Module):
 
     def forward(self, x: Tensor, u: Tensor) -> Tensor:
         """H(x, u)."""
-        value, advantage, _ = self.terms(self._checked(x, self.names), self._checked(u, self.domain.signals.inputs))
+        value, advantage, _ = self.terms(
+            self._checked(x, self.names), self._checked(u, self.domain.signals.inputs)
+        )
         return _like(self.problem.value_rate * value + advantage, x)
 
     def value(self, x: Tensor) -> Tensor:
@@ -83,6 +91,10 @@ class QFunction(nn.Module):
 
     def dependence(self, x: Tensor) -> Dependence:
         raise NotImplementedError
+
+    def weight(self, x: Tensor) -> Tensor | None:
+        """The state weighting of the losses (section V), if there is one."""
+        return self.domain.cost.weight(x) / self.domain.mean_weight if self.problem.weight else None
 
     def features(self, x: Tensor) -> Tensor:
         """The functions of the state in which H is linear."""
@@ -125,5 +137,7 @@ def call_in_own_dtype(module: nn.Module, z: Tensor) -> Tensor:
             "state with any history, and each angle as a sine and a cosine."
         ) from error
     if out.dim() != 2:
-        raise InputError(f"{type(module).__name__} returned shape {tuple(out.shape)}. Return [rows, features].")
+        raise InputError(
+            f"{type(module).__name__} returned shape {tuple(out.shape)}. Return [rows, features]."
+        )
     return out.reshape(*z.shape[:-1], -1)

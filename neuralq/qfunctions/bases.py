@@ -17,6 +17,7 @@ from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.scaling import farthest_points
 
 _MOST_WHITENED = 600
+K = {}
 
 
 class Basis(nn.Module):
@@ -47,6 +48,10 @@ class Basis(nn.Module):
         if self.raw(x[:1], domain).shape[-1] <= _MOST_WHITENED:
             self.mixing = _whitening(self.raw(x[thin(len(x), 4096)], domain), 1e-9)
 
+    def weight(self, x: Tensor, domain: Domain) -> Tensor | None:
+        """A weighting of states that the basis needs, beside the problem's."""
+        return None
+
     def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
         """The states at which min H = λJ is imposed."""
         return x[thin(len(x), max(3 * size, 64 if domain.agents else 2000))]
@@ -63,12 +68,16 @@ class Polynomial(Basis):
 
     axes: Tensor
     factors: Tensor
+    focus: Tensor
+    metric: Tensor
 
-    def __init__(self, degree: int = 2) -> None:
+    def __init__(self, degree: int = 2, local: bool | None = None) -> None:
         super().__init__()
         if not 2 <= degree <= 64:
             raise InputError(f"The degree is {degree}. Give one from 2 to 64.")
-        self.degree = degree
+        self.degree, self.local = degree, degree > 2 if local is None else local
+        self.register_buffer("focus", torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("metric", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("axes", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("factors", torch.zeros(0, dtype=torch.long))
 
@@ -88,9 +97,19 @@ class Polynomial(Basis):
         variances, axes = torch.linalg.eigh(z.T @ z / len(z))
         # A direction in which the data do not vary says nothing, and is dropped.
         self.axes = axes * torch.where(variances > 1e-13, variances.rsqrt(), 0)
+        goal = domain.scaling(domain.anchor, periodic=False)
+        self.focus = goal * K.get("f", 0.5)
+        self.metric = torch.diag(1 / ((z - self.focus).abs().median(0).values / 0.6745).clamp(min=1e-3))
         monomials = itertools.combinations_with_replacement(range(z.shape[-1] + 1), self.degree)
         self.factors = torch.tensor(list(monomials), device=x.device).T.contiguous()
         super().calibrate(x, domain)
+
+    def weight(self, x: Tensor, domain: Domain) -> Tensor | None:
+        """High powers would let the few farthest states decide the fit, so the weight falls with the distance."""
+        if not self.local:
+            return None
+        distance = ((domain.scaling(x, periodic=False) - self.focus) @ self.metric).square().mean(-1)
+        return (1 + distance * K.get("a", 1)) ** -K.get("p", 2)
 
     def hessian(self, weights: Tensor) -> Tensor:
         """For degree 2: the Hessian of a combination of the features, in whitened coordinates."""
@@ -100,7 +119,7 @@ class Polynomial(Basis):
         return (matrix + matrix.mT)[..., 1:, 1:]
 
     def describe(self) -> dict[str, Any]:
-        return {"name": "Polynomial", "degree": self.degree}
+        return {"name": "Polynomial", "degree": self.degree, "local": self.local}
 
 
 class RBF(Basis):
@@ -117,7 +136,9 @@ class RBF(Basis):
     def __init__(self, size: int = 300) -> None:
         super().__init__()
         if size < 2:
-            raise InputError(f"An RBF basis of size {size} is too small. Leave the size out, or give 2 or more.")
+            raise InputError(
+                f"An RBF basis of size {size} is too small. Leave the size out, or give 2 or more."
+            )
         require_size(size)
         self.size = size
         self.register_buffer("centres", torch.zeros(0, dtype=torch.float64))
@@ -218,7 +239,9 @@ class Custom(Basis):
         self.module = module
 
     def raw(self, x: Tensor, domain: Domain) -> Tensor:
-        return nn.functional.pad(call_in_own_dtype(self.module, domain.scaling(x)).to(x.dtype), (1, 0), value=1)
+        return nn.functional.pad(
+            call_in_own_dtype(self.module, domain.scaling(x)).to(x.dtype), (1, 0), value=1
+        )
 
     def parts(self, size: int) -> tuple[slice, slice, slice]:
         return slice(0, size), slice(0, size), slice(0, 1)

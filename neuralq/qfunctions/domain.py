@@ -78,11 +78,15 @@ class Domain(nn.Module):
         problem.check_names(data.signals.states, data.signals.inputs)
         rows = data.excerpt()
         if not problem.knows_cost and rows.costs is None:
-            raise InputError("The problem has no cost. Give a formula or a function as cost, or give Q and R.")
+            raise InputError(
+                "The problem has no cost. Give a formula or a function as cost, or give Q and R."
+            )
         is_angle = torch.tensor([name in problem.angles for name in data.signals.states])
         if history is None:
             history = choose_history(rows, is_angle) if data.signals.partial else History()
-        indicators = InputSet(problem, data.signals.inputs).are_choices(rows.inputs[..., thin(len(rows), 4096), :])
+        indicators = InputSet(problem, data.signals.inputs).are_choices(
+            rows.inputs[..., thin(len(rows), 4096), :]
+        )
         pace = steps_to_move(rows, is_angle)
         domain = cls(problem, data.signals, data.period, history, pace, data.agents, indicators=indicators)
         domain._calibrate(data, scale_inputs)
@@ -106,14 +110,20 @@ class Domain(nn.Module):
 
     def excerpt(self, data: Recording, size: int = EXCERPT_ROWS, phase: int = 0) -> Steps:
         self.require_match(data)
-        steps = self.steps(self.history.apply(data.excerpt(size, phase).to(self.low.device), self.cost.is_angle))
+        steps = self.steps(
+            self.history.apply(data.excerpt(size, phase).to(self.low.device), self.cost.is_angle)
+        )
         if not len(steps.firsts):
-            raise InputError(f"No trajectory has the {self.history.depth + steps.panel + 1} rows needed. Record longer ones.")
+            raise InputError(
+                f"No trajectory has the {self.history.depth + steps.panel + 1} rows needed. Record longer ones."
+            )
         return steps
 
     def stream(self, data: Recording, size: int = CHUNK_ROWS) -> Iterator[Rows]:
         self.require_match(data)
-        return self.history.stream((rows.to(self.low.device) for rows in data.chunks(size)), self.cost.is_angle)
+        return self.history.stream(
+            (rows.to(self.low.device) for rows in data.chunks(size)), self.cost.is_angle
+        )
 
     def steps(self, rows: Rows) -> Steps:
         def cost(x: Tensor, u: Tensor) -> Tensor:
@@ -125,7 +135,9 @@ class Domain(nn.Module):
     def require_match(self, data: Recording) -> None:
         mine, theirs = self.signals, data.signals
         if ([*mine.states], [*mine.inputs], mine.hold) != ([*theirs.states], [*theirs.inputs], theirs.hold):
-            raise InputError(f"The Q-function is for {mine}, but the recording has {theirs}. Name them alike.")
+            raise InputError(
+                f"The Q-function is for {mine}, but the recording has {theirs}. Name them alike."
+            )
         if (mine.hold or self.history.depth) and not math.isclose(self.period, data.period, rel_tol=0.1):
             raise InputError(
                 f"The Q-function is for a period of {self.period:.4g}, but the recording's is {data.period:.4g}. "
@@ -183,7 +195,9 @@ class Domain(nn.Module):
     def _calibrate(self, data: Recording, scale_inputs: bool) -> None:
         rows = self.history.apply(data.excerpt(), self.cost.is_angle)
         if not len(rows):
-            raise InputError(f"No trajectory has the {self.history.depth + 1} rows that {self.history} needs.")
+            raise InputError(
+                f"No trajectory has the {self.history.depth + 1} rows that {self.history} needs."
+            )
         x, u = self._sample(rows.states), self._sample(rows.inputs)
         if scale_inputs:
             self.inputs.calibrate(u)
@@ -198,15 +212,25 @@ class Domain(nn.Module):
         steps = self.excerpt(data)
         rates = steps.rates[..., steps.firsts]
         variation = (rates - rates.mean()).square().mean().sqrt()
-        self.cost_scale = variation if variation > 1e-6 * rates.abs().max() else rates.abs().max().clamp(min=1e-30)
-        if self.problem.knows_cost and not self.problem.discount and abs(self._goal_cost()) > 1e-6 * self.cost_scale:
+        self.cost_scale = (
+            variation if variation > 1e-6 * rates.abs().max() else rates.abs().max().clamp(min=1e-30)
+        )
+        if (
+            self.problem.knows_cost
+            and not self.problem.discount
+            and abs(self._goal_cost()) > 1e-6 * self.cost_scale
+        ):
             raise InputError(
                 "Total cost (discount = 0) needs a goal that costs nothing to stay at, but the least cost is "
                 f"{float(self._goal_cost()):.4g}. Give a discount."
             )
         self.value_scale = self.cost_scale / max(self.problem.discount, self.rate / 4)
         # Without limits a curvature near zero would send the minimiser to infinity.
-        known = torch.linalg.eigvalsh(self.cost.curvature)[0] if self.cost.separable else self.cost.curvature.sum() * 0
+        known = (
+            torch.linalg.eigvalsh(self.cost.curvature)[0]
+            if self.cost.separable
+            else self.cost.curvature.sum() * 0
+        )
         bounded = bool((self.inputs.upper - self.inputs.lower).isfinite().all())
         self.least_curvature = 1e-9 * self.cost_scale if known <= 0 else known * (1e-6 if bounded else 0.25)
 

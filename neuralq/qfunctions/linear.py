@@ -61,14 +61,18 @@ class LinearQ(QFunction):
         m = domain.inputs.width
         pairs = torch.triu_indices(m, m, device=domain.low.device)
         place = torch.zeros(m, m, dtype=torch.long, device=pairs.device)
-        place[pairs[0], pairs[1]] = place[pairs[1], pairs[0]] = torch.arange(pairs.shape[1], device=pairs.device)
+        place[pairs[0], pairs[1]] = place[pairs[1], pairs[0]] = torch.arange(
+            pairs.shape[1], device=pairs.device
+        )
         self.register_buffer("pairs", pairs, persistent=False)
         self.register_buffer("pair_place", place, persistent=False)
         parts = [self.level_part, self.gain_part, self.curvature_part]
         self.heads = [1, m, pairs.shape[1] * domain.learns_curvature]
         self.sizes = [heads * (part.stop - part.start) for heads, part in zip(self.heads, parts, strict=True)]
         require_size(sum(self.sizes))
-        self.value_weights = nn.Parameter(domain.low.new_zeros(*domain.agents, 0 if self.tied else self.value_part.stop))
+        self.value_weights = nn.Parameter(
+            domain.low.new_zeros(*domain.agents, 0 if self.tied else self.value_part.stop)
+        )
         self.theta = nn.Parameter(domain.low.new_zeros(*domain.agents, sum(self.sizes)))
 
     @property
@@ -83,10 +87,17 @@ class LinearQ(QFunction):
     def features(self, x: Tensor) -> Tensor:
         return self.basis(x, self.domain)
 
+    def weight(self, x: Tensor) -> Tensor | None:
+        given, own = super().weight(x), self.basis.weight(x, self.domain)
+        return own if given is None else given if own is None else given * own
+
     def regressors(self, features: Tensor, v: Tensor) -> Tensor:
         """ψ(x, u) in H = c + θ·ψ (31), for the encoded input v."""
         features = features.expand(*v.shape[:-1], -1)
-        columns = [features[..., self.level_part], (v[..., None] * features[..., None, self.gain_part]).flatten(-2)]
+        columns = [
+            features[..., self.level_part],
+            (v[..., None] * features[..., None, self.gain_part]).flatten(-2),
+        ]
         if self.domain.learns_curvature:
             i, j = self.get_buffer("pairs")
             products = v[..., i] * v[..., j] / (1 + (i == j))
@@ -135,7 +146,10 @@ class LinearQ(QFunction):
         cost, (value_unit, unit) = self.domain.cost, self.units
         best = self.respond(x, features, unit * self.theta).policy()
         at_u, at_best = (
-            torch.cat([cost(x, each)[..., None], unit * self.regressors(features, self.domain.inputs.encode(each))], -1)
+            torch.cat(
+                [cost(x, each)[..., None], unit * self.regressors(features, self.domain.inputs.encode(each))],
+                -1,
+            )
             for each in (u, best)
         )
         if self.tied:
@@ -178,13 +192,18 @@ class LinearQ(QFunction):
         checks = torch.linspace(-1.9, 1.7, 5 * len(origin)).to(origin).reshape(-1, 5).T.cos().mul(7).sin()
         moves = torch.cat([0 * origin[None], torch.diag(steps), checks * steps])
         x = origin + moves
-        u = self.respond(x, self.features(x), self.units[1] * self.theta if theta is None else theta).policy(False)
+        u = self.respond(x, self.features(x), self.units[1] * self.theta if theta is None else theta).policy(
+            False
+        )
         K = (u[..., :1, :] - u[..., 1 : len(steps) + 1, :]).mT / steps
-        if not (u - u[..., :1, :] + moves @ K.mT).abs().max() <= 1e3 * torch.finfo(u.dtype).eps ** 0.75 * u.abs().max():
+        if (
+            not (u - u[..., :1, :] + moves @ K.mT).abs().max()
+            <= 1e3 * torch.finfo(u.dtype).eps ** 0.75 * u.abs().max()
+        ):
             return None
         return K, u[..., 0, :] + K @ origin
 
-    def equation(self, digits: int = 4) -> str:
+    def equation(self, digits: int = 8) -> str:
         """The policy as an equation in the recording's names."""
         from neuralq.qfunctions.equation import policy_equation
 

@@ -66,7 +66,11 @@ class MLP(QFunction):
 
     def features(self, x: Tensor) -> Tensor:
         z = self.domain.scaling(x)
-        return call_in_own_dtype(self.trunk, z) if self.layers is None else self.trunk(z.to(self.head.weight.dtype))
+        return (
+            call_in_own_dtype(self.trunk, z)
+            if self.layers is None
+            else self.trunk(z.to(self.head.weight.dtype))
+        )
 
     def value_of(self, x: Tensor) -> Tensor:
         return self._value(self._heads(x)[0])
@@ -78,7 +82,9 @@ class MLP(QFunction):
         value, raw_slack, F, S = self._heads(x)
         dependence = self._dependence(x, F, S)
         advantage = dependence.at(u) - dependence.least()[0]
-        return Terms(self._value(value), advantage, self.domain.cost_scale * raw_slack.squeeze(-1) if slack else None)
+        return Terms(
+            self._value(value), advantage, self.domain.cost_scale * raw_slack.squeeze(-1) if slack else None
+        )
 
     @torch.no_grad()
     def shift_value(self, amount: Tensor) -> None:
@@ -92,10 +98,18 @@ class MLP(QFunction):
         return {"name": "MLP", "layers": self.layers}
 
     def _default_layers(self) -> list[int]:
-        return [24, 24] if self.smooth and len(self.names) <= 4 else [64, 64] if len(self.names) <= 3 else [128, 128]
+        return (
+            [24, 24]
+            if self.smooth and len(self.names) <= 4
+            else [64, 64]
+            if len(self.names) <= 3
+            else [128, 128]
+        )
 
     def _heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.head(self.features(x)).to(x.dtype).split_with_sizes(self.sizes, -1)
+        """Raw J, slack and F in the dtype of x, and raw S in the network's."""
+        out = self.head(self.features(x))
+        return *out.to(x.dtype).split_with_sizes(self.sizes, -1)[:3], out[..., 2 + self.m :]
 
     def _value(self, raw: Tensor) -> Tensor:
         return torch.addcmul(self.domain.floor, raw.squeeze(-1), self.domain.value_scale)
@@ -112,7 +126,7 @@ class MLP(QFunction):
                 factor = raw + torch.eye(self.m, dtype=raw.dtype, device=raw.device) * 0.8
                 S = (factor[..., None, :] * factor[..., None, :, :]).sum(-1)
                 S = S + 1e-4 * torch.eye(self.m, dtype=raw.dtype, device=raw.device)
-            S = S * (unit * (0.2 / max(domain.pace, 1)))
+            S = S.to(F.dtype) * (unit * (0.2 / max(domain.pace, 1)))
         return domain.dependence(x, unit * F, S, convex=True)
 
 

@@ -50,7 +50,9 @@ class Scaling(nn.Module):
         turned = x.index_select(-1, self.angles) - self.angle_origin
         if not periodic:
             return torch.cat([z, wrap(turned) / self.angle_scale], -1)
-        return torch.cat([z, (torch.cat([turned.sin(), turned.cos()], -1) - self.circle_centre) / self.circle_scale], -1)
+        return torch.cat(
+            [z, (torch.cat([turned.sin(), turned.cos()], -1) - self.circle_centre) / self.circle_scale], -1
+        )
 
 
 def farthest_points(z: Tensor, count: int) -> Tensor:

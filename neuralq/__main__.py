@@ -1,0 +1,3 @@
+from neuralq.cli.app import app
+
+app(prog_name="neuralq")

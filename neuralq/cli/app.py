@@ -1,0 +1,165 @@
+"""The commands. Each imports what it needs only once its arguments have been checked."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from neuralq.errors import InputError, LostRank
+
+app = typer.Typer(
+    help="Learn a feedback controller from recordings of a plant, with no model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+
+
+@app.command()
+def train(
+    config_path: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.", show_default=False)],
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. By default a new one under runs/.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="In place of the config's.")] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, ...")] = "cpu",
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with a run that was stopped.")] = False,
+) -> None:
+    """Learn a controller. Exits with 0 if it is accepted, 2 for bad input, and 3 if the data support none."""
+    from neuralq.cli.config import read_config
+    from neuralq.cli.folder import RunFolder
+
+    with _plain_errors():
+        config = read_config(config_path)
+        # Only the first rank looks at the folder, since it is about to write there.
+        leads = os.environ.get("RANK", "0") == "0"
+        folder = RunFolder.choose(config_path, out, resume) if leads or resume else RunFolder(Path())
+        begun = resume and folder.config.exists()
+        if seed is None:
+            seed = (
+                folder.read_config().train.seed
+                if begun and "seed" not in config.train.model_fields_set
+                else config.train.seed
+            )
+        config.train = config.train.model_copy(update={"seed": seed})
+        if begun:
+            folder.require_same(config)
+        if begun and folder.summary.exists():
+            summary = folder.read_summary()
+            typer.echo(
+                " ".join([f"{folder.path} is already finished: {summary['verdict']}.", *summary["reasons"]])
+            )
+            _exit_by_verdict(summary)
+        try:
+            from neuralq.cli import train as command
+
+            _exit_by_verdict(command.train(config, folder, device, resume))
+        except KeyboardInterrupt:
+            again = [
+                "neuralq",
+                "train",
+                str(config_path),
+                "--out",
+                str(folder.path),
+                "--seed",
+                str(seed),
+                "--resume",
+            ]
+            typer.echo(f"Stopped. To go on from the last checkpoint: {shlex.join(again)}", err=True)
+            raise typer.Exit(130) from None
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    log: Annotated[
+        list[str] | None, typer.Option(help="Another log with the same columns. May be repeated.")
+    ] = None,
+    plant: Annotated[str | None, typer.Option(help="A built-in plant, or my_module:MyPlant.")] = None,
+    episodes: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
+    seed: Annotated[int, typer.Option(min=0, help="Of the first episode.")] = 1000,
+) -> None:
+    """Run the closed loop on a plant or environment, or check the Q-function on another log."""
+    from neuralq.cli.folder import RunFolder
+
+    with _plain_errors():
+        folder = RunFolder(run.parent if run.is_file() else run)
+        in_sweep = not folder.config.exists() and folder.summary.exists()
+        config = (RunFolder(folder.path.parent) if in_sweep else folder).read_config()
+        from neuralq.cli import evaluate as command
+
+        sys.path.insert(0, ".")  # for --plant
+        _exit_by_verdict(command.evaluate(config, folder, log or [], plant, episodes, seed))
+
+
+@app.command()
+def export(run: Run, onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")]) -> None:
+    """Write the whole controller as ONNX: physical measurements in, physical inputs out."""
+    with _plain_errors():
+        if onnx.exists() and onnx.suffix != ".onnx":
+            raise InputError(f"{onnx} exists and is no ONNX file. Give a name that ends in .onnx.")
+        from neuralq.runs.checkpoint import load
+        from neuralq.runs.export import export_onnx
+
+        export_onnx(q := load(run), onnx)
+        typer.echo(
+            f"Wrote {onnx}. Call it every {q.domain.period:g} with {', '.join(q.domain.signals.states)}."
+        )
+
+
+@app.command()
+def init(
+    log: Annotated[Path, typer.Argument(metavar="LOG", exists=True, dir_okay=False, show_default=False)],
+    out: Annotated[Path | None, typer.Option(help="The config to write. By default beside the log.")] = None,
+) -> None:
+    """Write a commented starting config from a log's columns."""
+    from neuralq.runs.files import write_atomically
+
+    with _plain_errors():
+        out = out or log.with_suffix(".toml")
+        if out.exists():
+            raise InputError(f"{out} exists already. Give another name with --out.")
+        from neuralq.cli.starter import starting_config
+
+        write_atomically(out, starting_config(log, out).encode())
+        typer.echo(
+            f"Wrote {out}. Check its guesses and put in your goal, then: neuralq train {shlex.quote(str(out))}"
+        )
+
+
+@app.command()
+def examples(folder: Annotated[Path, typer.Argument(help="A new folder.")] = Path("configs")) -> None:
+    """Copy the example configs."""
+    with _plain_errors():
+        if folder.exists():
+            raise InputError(f"{folder} exists already. Give a new folder.")
+        package = Path(__file__).parents[1]
+        # A wheel holds them inside the package, and a checkout beside it.
+        shutil.copytree(
+            next(each for each in (package / "configs", package.parent / "configs") if each.exists()), folder
+        )
+        typer.echo(f"Wrote {folder}. Try: neuralq train {folder / 'pendulum.toml'}")
+
+
+def _exit_by_verdict(summary: dict[str, Any]) -> None:
+    raise typer.Exit(3 if summary.get("reasons") else 0)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, LostRank, OSError) as error:
+        fix = ". Check the path, its permissions and the free space, then add --resume." * isinstance(
+            error, OSError
+        )
+        typer.echo(f"Error: {error}{fix}", err=True)
+        raise typer.Exit(1 if isinstance(error, LostRank) else 2) from None

@@ -1,0 +1,72 @@
+"""Keeping a run safe: regular checkpoints, and a clean stop on Ctrl-C."""
+
+import signal
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from neuralq.data.recording import Recording
+from neuralq.errors import InputError
+from neuralq.learning.progress import Progress, State
+from neuralq.runs import checkpoint
+from neuralq.runs.monitors import TensorBoard
+
+_CONTENT = "state to resume from"
+_SECONDS_BETWEEN_SAVES = 2.0
+
+
+class Checkpoints:
+    """A callback that saves the solver's state. Attach it after the monitors, whose events must not lag behind it."""
+
+    def __init__(self, path: Path, data: Recording | None) -> None:
+        self.path, self.fingerprint = path, _fingerprint(data) if data else None
+        self.boards: Sequence[TensorBoard] = ()
+        self.interrupted, self.due = False, 0.0
+
+    def restore(self) -> State | None:
+        if not self.path.exists():
+            return None
+        try:
+            fingerprint, state = checkpoint.read(self.path, _CONTENT)
+        except InputError as error:
+            raise InputError(f"{error} Or remove it, and resume to start afresh.") from None
+        if fingerprint != self.fingerprint:
+            raise InputError(
+                f"The data have changed since {self.path.parent} began. Restore them, or start a new run."
+            )
+        return state
+
+    def __call__(self, progress: Progress) -> None:
+        began = time.monotonic()
+        if progress.state and (self.interrupted or began >= self.due or progress.done == 1):
+            for board in self.boards:
+                board.flush()
+            checkpoint.write(self.path, _CONTENT, self.fingerprint, progress.state())
+            # Saving takes at most a twentieth of the time.
+            self.due = began + max(_SECONDS_BETWEEN_SAVES, 20 * (time.monotonic() - began))
+        if self.interrupted and not progress.result:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def catching_interrupts(self) -> Iterator[None]:
+        """The first Ctrl-C waits for the next report, and a second does not."""
+
+        def note(*_: object) -> None:
+            self.interrupted = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        before = signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+
+def _fingerprint(data: Recording) -> list[int]:
+    rows = data.excerpt()
+    return [
+        len(data),
+        *(zlib.crc32(each.contiguous().numpy().data) for each in (rows.time, rows.states, rows.inputs)),
+    ]

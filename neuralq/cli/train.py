@@ -1,0 +1,204 @@
+"""The train command."""
+
+import os
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import torch
+import typer
+
+from neuralq.cli import build, report
+from neuralq.cli.config import Config
+from neuralq.cli.durability import Checkpoints
+from neuralq.cli.evaluate import compare_with_idling, save_figure
+from neuralq.cli.folder import RunFolder
+from neuralq.data import ranks
+from neuralq.data.recording import Recording
+from neuralq.errors import InputError, Rejected
+from neuralq.learning.fit import fit, fit_many
+from neuralq.learning.progress import Callback, Progress, State
+from neuralq.learning.result import Result
+from neuralq.learning.rounds import Rounds, fit_in_rounds
+from neuralq.plants.builtin import Agents
+from neuralq.plants.environments import Gym, Simulated
+from neuralq.plants.plant import Plant
+from neuralq.problem.problem import Problem
+from neuralq.qfunctions.base import QFunction
+from neuralq.runs.checkpoint import save
+from neuralq.runs.figures import plot
+from neuralq.runs.monitors import ProgressBar, TensorBoard
+
+_RANK_TIMEOUT = timedelta(minutes=10)
+
+
+def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> dict[str, Any]:
+    """Learn, write the run folder, and return the summary."""
+    with ExitStack() as cleanup:
+        device = _join_ranks(device_name, config, cleanup)
+        job = _Job(config, device)
+        writes, fresh = ranks.rank() == 0, not folder.is_used()
+        checkpoints = Checkpoints(folder.state, job.data)
+        state = ranks.gather([checkpoints.restore()] if writes else [])[0]
+        folders = (
+            [RunFolder(folder.path / f"{i + 1:0{len(str(job.count))}}") for i in range(job.count)]
+            if config.sweep
+            else [folder]
+        )
+        callbacks: list[list[Callback]] = [[] for _ in folders]
+        if writes:
+            folder.begin(config, resume)
+            plant = None if config.sweep or config.in_rounds else job.plant
+            checkpoints.boards = [
+                TensorBoard(each.path, plant=plant, last_step=int(state["step"]) if state else 0)
+                for each in folders
+            ]
+            callbacks = [[board] for board in checkpoints.boards]
+            callbacks[-1] += [bar := ProgressBar(), job.remember_data, checkpoints]
+            for close in (bar.close, *(board.close for board in checkpoints.boards)):
+                cleanup.callback(close)
+        try:
+            with checkpoints.catching_interrupts():
+                results = job.learn(callbacks, state)
+        except InputError:
+            if writes and fresh:
+                cleanup.close()
+                folder.abandon()
+            raise
+    summaries = [
+        _write(result, each, job) if writes else result.summary()
+        for result, each in zip(results, folders, strict=True)
+    ]
+    summary = _sweep_summary(summaries, folders) if config.sweep else summaries[0]
+    if writes:
+        folder.write_summary(summary)
+        folder.state.unlink(missing_ok=True)
+        typer.echo(
+            f"Results, figures and TensorBoard logs are in {folder.path}: tensorboard --logdir {folder.path}"
+        )
+    return summary
+
+
+class _Job:
+    """A config's objects. All that can be refused is refused here, before a folder is made."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config, self.device, self.source = config, device, build.environment(config)
+        self.problems, self.method = build.problems(config, self.source), build.method(config)
+        self.seeds = range(config.train.seed, config.train.seed + (config.sweep.seeds if config.sweep else 1))
+        self.count = len(self.problems) * len(self.seeds)
+        self.plant = (
+            self.source if isinstance(self.source, Plant) and not isinstance(self.source, Agents) else None
+        )
+        self.data: Recording | None = None
+        if config.log:
+            self.data = build.log(config)
+        elif isinstance(self.source, Plant) and not config.in_rounds:
+            self.data = build.recording(config, self.source, self.problems[0], device)
+
+    def remember_data(self, progress: Progress) -> None:
+        self.data = progress.data
+
+    def learn(self, callbacks: list[list[Callback]], state: State | None) -> list[Result]:
+        config, data = self.config, self.data
+        try:
+            if data is None:
+                return [self._in_rounds(callbacks[0], state)]
+            if not config.sweep:
+                chosen = self._make_q if config.q.given() else None
+                return [
+                    fit(
+                        self.problems[0],
+                        data,
+                        make_q=chosen,
+                        device=self.device,
+                        callbacks=callbacks[0],
+                        resume=state,
+                        **self.method,
+                    )
+                ]
+        except Rejected as rejection:
+            return [rejection.result]
+        domains = [build.domain(config, problem, data).to(self.device) for problem in self.problems]
+        qs = [
+            build.q_function(config, domain, data, seed).to(self.device)
+            for domain in domains
+            for seed in self.seeds
+        ]
+        return fit_many(qs, data, callbacks=callbacks, resume=state, **self.method)
+
+    def _make_q(self, problem: Problem, data: Recording) -> QFunction:
+        return build.q_function(self.config, build.domain(self.config, problem, data), data, self.seeds[0])
+
+    def _in_rounds(self, callbacks: list[Callback], state: State | None) -> Result:
+        config, section = self.config, self.config.gym or self.config.plant
+        assert section is not None and self.source is not None
+        environment = (
+            self.source
+            if isinstance(self.source, Gym)
+            else Simulated(self.source, getattr(section, "period", None))
+        )
+        duration = getattr(section, "duration", None)
+        amplitude = config.excitation.amplitude if config.excitation else None
+        rounds = Rounds(
+            samples=section.samples,
+            count=section.rounds,
+            length=duration and max(1, round(duration / environment.period)),
+            amplitude=amplitude or 1.0,
+        )
+        chosen = self._make_q if config.q.given() else None
+        return fit_in_rounds(
+            environment,
+            rounds,
+            self.problems[0],
+            make_q=chosen,
+            device=self.device,
+            callbacks=callbacks,
+            resume=state,
+            **self.method,
+        )
+
+
+def _write(result: Result, folder: RunFolder, job: _Job) -> dict[str, Any]:
+    """The summary comes last: its presence marks a finished run."""
+    summary, alone = result.summary(), not job.config.sweep
+    if not result.reasons:
+        save(result.q, folder.q)
+    if not alone:
+        folder.write_summary(summary | {"cost": result.q.problem.cost, "R": result.q.problem.R})
+        typer.echo(f"{folder.path.name}: {result.verdict}. {' '.join(result.reasons)}")
+        return summary
+    typer.echo(report.describe(result))
+    if job.data and all(each.isfinite().all() for each in result.q.parameters()):
+        save_figure(plot(result.q, job.data), folder.path / "value_and_policy.png")
+    if job.plant and not result.reasons:
+        summary |= compare_with_idling(result.q, job.plant, folder.path / "closed_loop.png")
+    return summary
+
+
+def _sweep_summary(summaries: list[dict[str, Any]], folders: list[RunFolder]) -> dict[str, Any]:
+    named = {folder.path.name: summary for folder, summary in zip(folders, summaries, strict=True)}
+    accepted = [name for name, summary in named.items() if not summary["reasons"]]
+    return {
+        "verdict": "accepted" if accepted else "rejected",
+        "reasons": [] if accepted else summaries[0]["reasons"],
+        "samples": summaries[0]["samples"],
+        "seconds": max(summary["seconds"] for summary in summaries),
+        "accepted": accepted,
+    }
+
+
+def _join_ranks(device_name: str, config: Config, cleanup: ExitStack) -> torch.device:
+    """Under torchrun, join the other processes and take this one's own GPU."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return build.device(device_name)
+    if not config.log:
+        raise InputError(
+            "Several ranks share out the files of a [log]. Run a [plant] or [gym] in one process."
+        )
+    device = build.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device_name == "cuda" else device_name)
+    torch.distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_RANK_TIMEOUT
+    )
+    cleanup.callback(torch.distributed.destroy_process_group)
+    return device

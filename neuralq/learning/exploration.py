@@ -1,0 +1,65 @@
+"""The actor that collects a round's data: the current policy plus excitation (15)."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from neuralq.problem.input_set import InputSet
+from neuralq.qfunctions.controller import Controller
+
+
+class Explorer:
+    """With no controller, the input is uniformly random. Each episode draws its own level of noise.
+
+    Quiet episodes refine the policy near the goal, and loud ones keep showing what other inputs do.
+    An input without limits is excited within ±`amplitude`.
+    """
+
+    def __init__(
+        self, controller: Controller | None, inputs: InputSet, amplitude: np.ndarray, seed: list[int]
+    ) -> None:
+        self.controller, self.inputs, self.random = controller, inputs, np.random.default_rng(seed)
+        self.lower, self.upper = inputs.lower.numpy(), inputs.upper.numpy()
+        self.bounded = np.isfinite(self.upper - self.lower)
+        self.low = np.where(
+            self.bounded, self.lower, np.clip(-amplitude, self.lower, self.upper - 2 * amplitude)
+        )
+        self.high = np.where(self.bounded, self.upper, self.low + 2 * amplitude)
+        self.reset()
+
+    def reset(self) -> None:
+        self.levels: np.ndarray | None = None
+        if self.controller:
+            self.controller.reset()
+
+    def __call__(self, measurement: Any) -> np.ndarray:
+        random, shape = self.random, (len(measurement), len(self.low))
+        anything = random.uniform(self.low, self.high, shape)
+        if self.inputs.finite:
+            anything = random.choice(self.inputs.choices.numpy(), len(measurement))
+        if self.levels is None:
+            self.levels, self.last = random.uniform(0.1, 1, (len(measurement), 1)) ** 2, anything
+        if self.controller is None:
+            # Inputs that dwell carry a plant farther than white noise does.
+            self.last = np.where(random.random(self.levels.shape) < 0.9 * self.levels**2, self.last, anything)
+            return self.last
+        u = self.controller(measurement)
+        if not self.inputs.finite:
+            u = (
+                u + (0.04 + 0.3 * self.levels) * (self.high - self.low) / 2 * random.normal(size=shape)
+            ).clip(self.lower, self.upper)
+        return np.where((random.random(self.levels.shape) < 0.4 * self.levels) & self.bounded, anything, u)
+
+
+class Idle:
+    """Doing nothing: the admissible input nearest to zero."""
+
+    def __init__(self, inputs: InputSet) -> None:
+        self.input = torch.zeros_like(inputs.lower).clamp(inputs.lower, inputs.upper).cpu().numpy()
+
+    def reset(self) -> None:
+        pass
+
+    def __call__(self, measurement: Any) -> np.ndarray:
+        return np.tile(self.input, (len(measurement), 1))

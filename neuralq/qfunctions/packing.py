@@ -1,0 +1,104 @@
+"""A Q-function as named tensors, and back. Its description is JSON, and names only classes of this package."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from neuralq.data.history import History
+from neuralq.data.recording import Signals
+from neuralq.errors import InputError
+from neuralq.problem.problem import Problem
+from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.bases import RBF, Basis, Custom, Formulas, Indicators, Polynomial
+from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.linear import LinearQ
+from neuralq.qfunctions.mlp import MLP
+
+_BASES: dict[str, type[Basis]] = {each.__name__: each for each in (Polynomial, RBF, Indicators, Formulas)}
+_DESCRIPTION = "description"
+
+
+def describe(q: QFunction) -> dict[str, Any]:
+    """With `q.state_dict()`, all that `rebuild` needs."""
+    return {"q": q.describe(), "domain": q.domain.describe()}
+
+
+def pack(q: QFunction) -> dict[str, Tensor]:
+    """The description as one more tensor, for a place that holds only tensors."""
+    text = bytearray(json.dumps(describe(q)), "utf-8")
+    return q.state_dict() | {_DESCRIPTION: torch.frombuffer(text, dtype=torch.uint8)}
+
+
+def unpack(
+    packed: Mapping[str, Tensor], module: nn.Module | None, cost: Callable[..., Tensor] | None
+) -> QFunction:
+    tensors = dict(packed)
+    return rebuild(json.loads(tensors.pop(_DESCRIPTION).numpy().tobytes()), tensors, module, cost)
+
+
+def user_module(q: QFunction) -> nn.Module | None:
+    """The part of a Q-function that a checkpoint holds the weights of, but not the code."""
+    if isinstance(q, MLP) and q.layers is None:
+        return q.trunk
+    return q.basis.module if isinstance(q, LinearQ) and isinstance(q.basis, Custom) else None
+
+
+def rebuild(
+    description: dict[str, Any],
+    tensors: Mapping[str, Tensor],
+    module: nn.Module | None,
+    cost: Callable[..., Tensor] | None,
+) -> QFunction:
+    settings = description["q"]
+    domain = _domain(description["domain"], cost)
+    _adopt(domain, "domain.", tensors)
+    basis = settings.get("basis", {})
+    is_custom = basis.get("name") == "Custom" or (settings["name"] == "MLP" and settings["layers"] is None)
+    if is_custom != (module is not None):
+        argument = "trunk" if settings["name"] == "MLP" else "basis"
+        raise InputError(
+            f"This Q-function was made with a module of your own. Pass a new one: nq.load(path, {argument}=module)."
+            if is_custom
+            else "This Q-function has no module of your own. Call nq.load(path) alone."
+        )
+    q: QFunction
+    if settings["name"] == "MLP":
+        q = MLP(domain, trunk=module, layers=settings["layers"])
+    else:
+        q = LinearQ(
+            domain, basis=module if is_custom else _BASES[basis.pop("name")](**basis), tied=settings["tied"]
+        )
+        _adopt(q.basis, "basis.", tensors)
+        q.lay_out()
+    try:
+        q.load_state_dict(tensors, assign=True)
+    except RuntimeError as error:
+        if not is_custom:
+            raise
+        raise InputError(f"The module passed does not match the one that was saved. {error}") from None
+    return q.eval()
+
+
+def _domain(description: dict[str, Any], cost: Callable[..., Tensor] | None) -> Domain:
+    problem = description.pop("problem")
+    if isinstance(problem["cost"], dict) != (cost is not None):
+        raise InputError(
+            "This Q-function's cost is a Python function. Pass it: nq.load(path, cost=function)."
+            if cost is None
+            else "This Q-function holds its own cost. Leave cost out."
+        )
+    signals, history = Signals(**description.pop("signals")), History(**description.pop("history"))
+    return Domain(
+        Problem(**problem | ({"cost": cost} if cost else {})), signals, history=history, **description
+    )
+
+
+def _adopt(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> None:
+    """Buffers take their shapes from data, so they are replaced, not filled. A user's module keeps its own."""
+    for name, _ in list(module.named_buffers()):
+        if not name.startswith("module."):
+            owner, _, leaf = name.rpartition(".")
+            setattr(module.get_submodule(owner), leaf, tensors[prefix + name])

@@ -1,0 +1,97 @@
+"""Checkpoints: safetensors files with one JSON header. Opening one runs no code and imports nothing."""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from neuralq.errors import InputError
+from neuralq.qfunctions import packing
+from neuralq.qfunctions.base import QFunction
+from neuralq.runs.files import write_atomically
+
+FORMAT_VERSION = 1
+
+
+def save(q: QFunction, path: str | PathLike[str]) -> None:
+    """Save a Q-function with its cost, limits, scaling and names. The write is atomic."""
+    if not isinstance(q, QFunction):
+        raise InputError(
+            f"nq.save takes a Q-function, not a {type(q).__name__}. Call nq.save(result.q, path)."
+        )
+    write(Path(path), "Q-function", packing.describe(q), q.state_dict())
+
+
+def load(
+    path: str | PathLike[str],
+    *,
+    basis: nn.Module | None = None,
+    trunk: nn.Module | None = None,
+    cost: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> QFunction:
+    """Open a saved Q-function, or the one in a run folder, on the CPU.
+
+    If it was made with a `basis`, a `trunk` or a `cost` function of your own, pass that again. The
+    saved weights are loaded into the module.
+    """
+    path = Path(path) / "q.safetensors" if Path(path).is_dir() else Path(path)
+    description, tensors = read(path, "Q-function")
+    try:
+        return packing.rebuild(description, tensors, trunk if basis is None else basis, cost)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path} is not a whole Q-function ({error!r}). Restore it from a copy.") from error
+
+
+def write(path: Path, content: str, description: Any, tensors: Mapping[str, Tensor]) -> None:
+    copies = {
+        name: each.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, each in tensors.items()
+    }
+    header = {"version": FORMAT_VERSION, "content": content, "description": description}
+    header["checksum"] = _checksum(description, copies)
+    # One key, because safetensors writes several in a random order.
+    write_atomically(path, safetensors.torch.save(copies, {"neuralq": json.dumps(header)}))
+
+
+def read(path: Path, content: str) -> tuple[Any, dict[str, Tensor]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get("neuralq", "{}"))
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except FileNotFoundError:
+        raise InputError(
+            f"{path} does not exist. A rejected or unfinished run saves no Q-function."
+        ) from None
+    except (safetensors.SafetensorError, OSError, ValueError) as error:
+        raise InputError(
+            f"{path} is cut short, damaged or no checkpoint ({error}). Restore it from a copy."
+        ) from None
+    if not isinstance(header, dict) or not isinstance(header.get("version"), int):
+        raise InputError(
+            f"{path} is a safetensors file, but neuralq did not write it. Give one that it saved."
+        )
+    if header["version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {header['version']}, newer than the {FORMAT_VERSION} that this "
+            "release reads. Upgrade neuralq."
+        )
+    if header.get("content") != content:
+        raise InputError(f"{path} holds a {header.get('content')}, not a {content}. Give the right file.")
+    if header.get("checksum") != _checksum(header.get("description"), tensors):
+        raise InputError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
+    return header["description"], tensors
+
+
+def _checksum(description: Any, tensors: Mapping[str, Tensor]) -> int:
+    total = zlib.crc32(json.dumps(description).encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
+    return total

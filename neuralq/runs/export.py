@@ -1,0 +1,97 @@
+"""The whole controller for other tools: an ONNX file, or a python-control system."""
+
+import copy
+import json
+import logging
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neuralq.errors import InputError, import_extra
+from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.controller import Feedback
+from neuralq.runs.files import write_atomically
+
+
+class _Stateful(nn.Module):
+    """The controller with its history in one flat state. The first entry is 0 at a reset, and then 1."""
+
+    def __init__(self, q: QFunction) -> None:
+        super().__init__()
+        if q.domain.agents:
+            raise InputError("A batch of agents cannot be exported. Read each agent's gain from q.gain().")
+        self.feedback = Feedback(copy.deepcopy(q).cpu().eval().requires_grad_(False))
+        self.shape = (q.domain.history.depth, len(q.domain.signals.states) + len(q.domain.signals.inputs))
+        self.size = self.shape[0] and 1 + self.shape[0] * self.shape[1]
+
+    def forward(self, measurement: Tensor, state: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        y = measurement.to(self.feedback.q.domain.low.dtype)
+        if state is None:
+            return self.feedback.act(y).to(measurement.dtype)
+        kept = state[:, 1:].unflatten(1, self.shape).to(y.dtype)
+        u, memory = self.feedback(y, torch.where(state[:, :1, None] > 0, kept, self.feedback.at_rest(y)))
+        return u.to(measurement.dtype), torch.cat([torch.ones_like(u[:, :1]), memory.flatten(1)], 1).to(
+            state.dtype
+        )
+
+
+def export_onnx(q: QFunction, path: str | PathLike[str]) -> None:
+    """Write the controller, with its scaling, angles and limits, as float32 `measurement[batch, n]` to `input[batch, m]`.
+
+    With a history it also takes `state` and returns `next_state`. Begin with a state of zeros.
+    """
+    import_extra("onnxscript", "onnx")
+    module, signals = _Stateful(q).eval(), q.domain.signals
+    examples = {"measurement": torch.zeros(3, len(signals.states))}
+    if module.size:
+        examples["state"] = torch.zeros(3, module.size)
+    batch, logger = torch.export.Dim("batch"), logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # it lists the operators of packages that are not installed
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                module,
+                tuple(examples.values()),
+                input_names=list(examples),
+                output_names=["input", "next_state"][: len(examples)],
+                dynamic_shapes=[{0: batch}] * len(examples),
+                optimize=False,  # the optimizer takes constants near 0 or 1 for exactly that
+                verbose=False,
+            )
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this computer's paths
+    facts = {"measurements": list(signals.states), "inputs": list(signals.inputs), "period": q.domain.period}
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in facts.items()})
+    write_atomically(Path(path), program.model_proto.SerializeToString())
+
+
+def to_control(q: QFunction, name: str = "neuralq") -> Any:
+    """The controller as a python-control system in discrete time, with the recording's signal names.
+
+    A controller for a smooth input, with no history, has no timebase: it joins a continuous plant as it is.
+    """
+    control, module, signals = import_extra("control", "control"), _Stateful(q), q.domain.signals
+
+    def respond(state: np.ndarray, measurement: np.ndarray) -> list[np.ndarray]:
+        given = [measurement, state] if module.size else [measurement]
+        out = module(*(torch.tensor(each, dtype=torch.float64)[None] for each in given))
+        return [each[0].numpy() for each in (out if module.size else [out])]
+
+    return control.nlsys(
+        (lambda time, state, y, parameters: respond(state, y)[1]) if module.size else None,
+        lambda time, state, y, parameters: respond(state, y)[0],
+        inputs=list(signals.states),
+        outputs=list(signals.inputs),
+        states=module.size or None,
+        dt=q.domain.period if signals.hold or module.size else None,
+        name=name,
+    )
