@@ -10,11 +10,13 @@ from neuralq.errors import InputError
 from neuralq.learning.settings import SOLVERS, Minibatch, Newton, Objective, Online, Solver
 from neuralq.learning.survey import Survey
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.bases import RBF, Indicators
+from neuralq.qfunctions.bases import RBF, Indicators, Polynomial
+from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
 
 _RBF_DIMENSIONS = 3
+_QUARTIC_DIMENSIONS = 4
 _TABLE_STATES = 200
 
 
@@ -23,14 +25,27 @@ def choose_q(survey: Survey, data: Recording, seed: int) -> QFunction:
     domain, x = survey.domain, survey.x
     if domain.inputs.finite and torch.equal(x, x.round()) and len(x.unique(dim=0)) <= _TABLE_STATES:
         return LinearQ(domain, data, Indicators())
-    circles = ((domain.high - domain.low > 1.8 * math.pi) & domain.cost.is_angle).any()
-    if domain.agents or (
-        not (circles or domain.inputs.finite) and _cost_is_quadratic(survey) and survey.is_linear
-    ):
+    if domain.agents or (_suits_polynomials(domain) and _cost_is_quadratic(survey) and survey.is_linear):
         return LinearQ(domain, data)
     if len(domain.names) <= _RBF_DIMENSIONS and domain.inputs.width <= 3:
-        return LinearQ(domain, data, RBF())
+        return LinearQ(
+            domain, data, RBF(300 if _suits_polynomials(domain) and domain.problem.knows_cost else None)
+        )
     return MLP(domain, seed=seed)
+
+
+def rivals(q: QFunction, data: Recording) -> list[QFunction]:
+    """Polynomials worth trying beside a flexible choice. On a mildly nonlinear plant they are less noisy."""
+    domain = q.domain
+    if kind_of(q) not in ("rbf", "mlp") or not (_suits_polynomials(domain) and domain.problem.knows_cost):
+        return []
+    degrees = [4, 2] if len(domain.names) <= _QUARTIC_DIMENSIONS else [2]
+    return [LinearQ(domain, data, Polynomial(degree, local=True)) for degree in degrees]
+
+
+def _suits_polynomials(domain: Domain) -> bool:
+    circles = ((domain.high - domain.low > 1.8 * math.pi) & domain.cost.is_angle).any()
+    return not (circles or domain.inputs.finite)
 
 
 def choose_method(

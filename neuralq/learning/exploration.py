@@ -1,10 +1,12 @@
 """The actor that collects a round's data: the current policy plus excitation (15)."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
 from neuralq.qfunctions.controller import Controller
 
@@ -50,6 +52,22 @@ class Explorer:
                 u + (0.04 + 0.3 * self.levels) * (self.high - self.low) / 2 * random.normal(size=shape)
             ).clip(self.lower, self.upper)
         return np.where((random.random(self.levels.shape) < 0.4 * self.levels) & self.bounded, anything, u)
+
+
+class Leash:
+    """Cuts short an episode whose cost has run far above any at the start of one.
+
+    A plant that has run away teaches little about the goal, and its large numbers would set the scales.
+    """
+
+    def __init__(self, cost: Cost) -> None:
+        self.cost, self.low, self.high = cost, math.inf, -math.inf
+
+    def __call__(self, x: np.ndarray, u: np.ndarray, sampled: float | None, age: np.ndarray) -> np.ndarray:
+        known = self.cost.problem.knows_cost
+        costs = self.cost(torch.tensor(x), torch.tensor(u).double()).numpy() if known else np.array([sampled])
+        self.low, self.high = costs[age < 3].min(initial=self.low), costs[age < 3].max(initial=self.high)
+        return (age >= 5) & (costs > self.high + 2 * max(self.high - self.low, abs(self.high), abs(self.low)))
 
 
 class Idle:

@@ -10,8 +10,9 @@ from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
 from neuralq.learning import levenberg, minibatch, newton
-from neuralq.learning.defaults import choose_method, choose_q, kind_of
+from neuralq.learning.defaults import choose_method, choose_q, kind_of, rivals
 from neuralq.learning.level import anchor, settle
+from neuralq.learning.objections import object_to_data
 from neuralq.learning.online import OnlineLearner
 from neuralq.learning.progress import Callback, Reporter, State
 from neuralq.learning.result import Result
@@ -60,15 +61,23 @@ def fit(
         q = make_q(q, data) if make_q and isinstance(q, Problem) else q
         domain = Domain.from_data(q, data) if isinstance(q, Problem) else q.domain
         survey = Survey(domain.to(device) if device else domain, data)
-        q = choose_q(survey, data, seed) if isinstance(q, Problem) else q
-        q = q.to(device) if device else q
-        objective, settings = choose_method(q, loss, solver, beta, kappa)
         reporter = Reporter(callbacks, data)
-        solution = learn(q, data, survey, objective, settings, reporter, seed=seed, resume=resume)
-        if solver is None and loss is None and isinstance(q, MLP) and q.is_small_and_smooth:
-            levenberg.minimise_network(q, data, reporter, only_if_smooth=True)
-            anchor(q, data)
-        result = conclude(judge(q, data, survey, solution), objective, settings, reporter, began)
+
+        def attempt(q: QFunction, reporter: Reporter) -> Result:
+            objective, settings = choose_method(q.to(device) if device else q, loss, solver, beta, kappa)
+            solution = learn(q, data, survey, objective, settings, reporter, seed=seed, resume=resume)
+            if solver is None and loss is None and isinstance(q, MLP) and q.is_small_and_smooth:
+                levenberg.minimise_network(q, data, reporter, only_if_smooth=True)
+                anchor(q, data)
+            return named(judge(q, data, survey, solution), objective, settings)
+
+        if not isinstance(q, Problem):
+            result = attempt(q, reporter)
+        elif (loss, solver, beta) != (None, None, None):
+            result = attempt(choose_q(survey, data, seed), reporter)
+        else:
+            result = _best_kind(attempt, survey, data, seed, reporter)
+        conclude(result, reporter, began)
     if result.reasons:
         raise Rejected(result)
     return result
@@ -106,7 +115,9 @@ def fit_many(
             else:
                 reporter.resumable = False
                 solution = learn(q, data, survey, objective, settings, reporter, seed=seed)
-            results.append(conclude(judge(q, data, survey, solution), objective, settings, reporter, began))
+            results.append(
+                conclude(named(judge(q, data, survey, solution), objective, settings), reporter, began)
+            )
     return results
 
 
@@ -138,14 +149,48 @@ def learn(
     return None
 
 
-def conclude(
-    result: Result, objective: Objective, settings: Solver, reporter: Reporter, began: float
+def _best_kind(
+    attempt: Callable[[QFunction, Reporter], Result],
+    survey: Survey,
+    data: Recording,
+    seed: int,
+    reporter: Reporter,
 ) -> Result:
+    """Of the kinds that suit the data, the simplest that is accepted and about as good as any on the predictor."""
+    main = choose_q(survey, data, seed)
+    results = [attempt(q, Reporter()) for q in rivals(main, data)]
+    # Only the last attempt is reported, so that each curve belongs to one Q-function and a run can resume.
+    quiet = kind_of(main) == "rbf" and bool(results or not main.domain.inputs.limited)
+    results.append(attempt(main, Reporter() if quiet else reporter))
+    if quiet and all(result.reasons for result in results) and not object_to_data(survey):
+        results.append(attempt(MLP(main.domain, seed=seed), reporter))
+        quiet = False
+    accepted = [result for result in results if not result.reasons]
+    best = results[-1]
+    if accepted:
+        costs = [(result.predictor_cost or 0.0) - float(main.domain.floor) for result in accepted]
+        best = next(
+            result
+            for result, cost in zip(accepted, costs, strict=True)
+            if cost <= min(costs) + 0.03 * abs(min(costs))
+        )
+    if quiet and reporter:
+        began = time.perf_counter()
+        learn(best.q, data, survey, Objective(), Newton(), reporter, seed=seed)
+        reporter.seconds = time.perf_counter() - began
+    return best
+
+
+def named(result: Result, objective: Objective, settings: Solver) -> Result:
     result.method = {
         "kind": kind_of(result.q),
         "loss": objective.loss,
         "solver": type(settings).__name__.lower(),
     }
+    return result
+
+
+def conclude(result: Result, reporter: Reporter, began: float) -> Result:
     result.seconds = time.perf_counter() - began - reporter.seconds
     reporter("verdict", 1.0, result.q, {}, result=result)
     return result

@@ -33,6 +33,11 @@ class FixedPoint:
         self.gram += 1e-13 * torch.diag(self.gram.diagonal() + 1e-6)
         self.converged = torch.zeros(domain.agents, dtype=torch.bool)
         self.limited = True
+        self.penalty = torch.zeros_like(self.gram)
+        if isinstance(q.basis, RBF):
+            # Fewer data get fewer centres, and can vouch for less detail in J.
+            smoothing = _SMOOTHING * min(1, 300 / len(self.gram)) ** 3
+            self.penalty = smoothing * domain.rate / len(self.x) * q.basis.roughness
 
     def theta(self, generator: Tensor, weights: Tensor) -> Tensor:
         return _times(generator[..., :-1], weights) + generator[..., -1]
@@ -48,7 +53,11 @@ class FixedPoint:
 
     def jacobian(self, generator: Tensor, v: Tensor, shift: Tensor | float) -> Tensor:
         """Minus the derivative of the projected slack in the value weights, at a discount raised by `shift`."""
-        matrix = (self.q.problem.discount + shift) * self.gram - self.sensitivity(v) @ generator[..., :-1]
+        matrix = (
+            (self.q.problem.discount + shift) * self.gram
+            + self.penalty
+            - self.sensitivity(v) @ generator[..., :-1]
+        )
         if (
             not self.q.problem.discount
         ):  # J's constant does nothing; the mean cost per unit time takes its place
@@ -56,7 +65,7 @@ class FixedPoint:
         return matrix
 
     def solve(self, generator: Tensor, report: Report) -> Tensor:
-        if isinstance(self.q.basis, RBF):
+        if isinstance(self.q.basis, RBF) and (self.q.domain.inputs.limited or self.q.domain.inputs.finite):
             return self._sweep(generator, report)
         start = self._project(self.q.domain.floor.double().expand(*self.q.domain.agents, len(self.x)))
         self.limited = False
@@ -86,7 +95,7 @@ class FixedPoint:
         for iteration in range(100):
             value = weights @ self.basis.T
             least, v = self.least(self.theta(generator, weights))
-            slack = (least - discount * value) @ self.tests.T
+            slack = (least - discount * value) @ self.tests.T - weights @ self.penalty
             right = torch.stack([slack, probe.expand_as(slack)], -1)
             step, lyapunov = torch.linalg.solve_ex(
                 self.jacobian(generator, v, shift[..., None]), right
@@ -125,12 +134,8 @@ class FixedPoint:
     def _sweep(self, generator: Tensor, report: Report) -> Tensor:
         """Explicit steps, with J kept within its bounds and smoother than the data can resolve."""
         domain, discount = self.q.domain, self.q.problem.discount
-        assert isinstance(self.q.basis, RBF)
         step = max(domain.period if domain.signals.hold else 0, 0.05 / domain.rate)
-        smoothing = _SMOOTHING * step * domain.rate / len(self.x)
-        projection = torch.linalg.solve(
-            self.gram + smoothing * self.q.basis.roughness, self.tests
-        ).T.contiguous()
+        projection = torch.linalg.solve(self.gram + step * self.penalty, self.tests).T.contiguous()
         sweeps = math.ceil(min(4 / discount if discount else math.inf, 100 / domain.rate) / step)
         weights = domain.floor.double().expand(*domain.agents, len(self.x)) @ projection
         for sweep in range(max(sweeps, 20)):
@@ -139,7 +144,7 @@ class FixedPoint:
             value = value + step * slack
             if not discount and domain.problem.knows_cost:
                 value = value - value.amin(-1, keepdim=True)
-            weights = value.clamp(domain.floor, domain.ceiling) @ projection
+            weights = value.clamp(domain.floor - domain.value_scale, domain.ceiling) @ projection
             if sweep % 50 == 49:
                 report(sweep / sweeps, float(slack.square().mean().sqrt() / domain.cost_scale), weights)
         self.converged = weights.isfinite().all(-1)

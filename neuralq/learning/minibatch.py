@@ -21,6 +21,7 @@ from neuralq.learning.threads import threads_for
 from neuralq.losses.objectives import LOSSES, GalerkinLoss, Loss
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.qfunctions.mlp import MLP
 
 _REPORT_EVERY = 100
 
@@ -53,7 +54,7 @@ def _descend(
 ) -> None:
     qs, data = sampler.qs, sampler.data
     total = settings.steps or default_steps(qs[0], len(data), objective)
-    rate = settings.learning_rate or (2e-2 if isinstance(qs[0], LinearQ) else 5e-3)
+    rate = settings.learning_rate or (2e-2 if isinstance(qs[0], LinearQ) else 1e-2)
     # Descent on a squared residual finds wrong solutions from a cold start, and Galerkin's flow does not.
     switch = total if objective.loss == "galerkin" else total * 2 // 3
     stages = [(Objective("galerkin"), range(switch), rate), (objective, range(switch, total), rate / 10)]
@@ -87,14 +88,13 @@ def _descend(
 
 def default_steps(q: QFunction, rows: int, objective: Objective) -> int:
     """More for more data and more dimensions, and for windows that are short beside the plant's motion."""
-    moves = min(rows, 1_000_000) / q.domain.pace
-    steps = (
-        1500
-        * max(1, (moves / 1500) ** 0.5)
-        * max(1, len(q.names) / 3) ** 2
-        * max(1, q.domain.pace / math.prod(window_shape(q))) ** 0.5
-    )
-    steps = min(max(steps, 2000), 20_000) * (1 if objective.loss == "galerkin" else 1.5)
+    domain = q.domain
+    moves, span = min(rows, 1_000_000) / domain.pace, math.prod(window_shape(q))
+    steps = 1200 * max(1, moves / 1500) ** 0.5 * max(1, (len(q.names) + len(domain.signals.inputs)) / 3) ** 2
+    steps *= max(1, domain.pace / (2 * span))
+    if not domain.inputs.limited:  # a policy that never saturates shows every error
+        steps = max(steps, 4000 if isinstance(q, MLP) else 2000)
+    steps = min(steps, 20_000) * (1 if objective.loss == "galerkin" else 1.5)
     return _REPORT_EVERY * math.ceil(steps / _REPORT_EVERY)
 
 

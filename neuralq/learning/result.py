@@ -20,6 +20,7 @@ class Result:
         seconds: from data in hand to the verdict.
         bellman_error: the RMS residual on held-out windows, over the standard deviation of the cost.
         predicted_cost, logged_cost: the mean cost to go from logged states, under the policy and as logged.
+        predictor_cost: the policy's cost from those states on a one-step predictor of the data.
         policy_spread: the RMS change in the policy over resampled data, over the logged input's spread.
         gain, offset: K and the offset in u = -Kx + offset, where the policy is linear.
         gain_interval: the lower and upper ends of a 95 % interval for each entry of K.
@@ -35,6 +36,7 @@ class Result:
     bellman_error: float | None = None
     predicted_cost: float | None = None
     logged_cost: float | None = None
+    predictor_cost: float | None = None
     policy_spread: float | None = None
     gain: np.ndarray | None = None
     offset: np.ndarray | None = None

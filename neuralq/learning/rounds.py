@@ -15,8 +15,8 @@ from neuralq.data.rows import Rows
 from neuralq.errors import InputError, Rejected
 from neuralq.learning import minibatch
 from neuralq.learning.defaults import choose_method, choose_q
-from neuralq.learning.exploration import Explorer
-from neuralq.learning.fit import conclude, learn, seeded
+from neuralq.learning.exploration import Explorer, Leash
+from neuralq.learning.fit import conclude, learn, named, seeded
 from neuralq.learning.level import settle
 from neuralq.learning.progress import Callback, Progress, Reporter, State, prefixed, under
 from neuralq.learning.result import Result
@@ -26,6 +26,7 @@ from neuralq.learning.trials import Trial
 from neuralq.learning.verdict import describe, held_out_error
 from neuralq.plants.environments import Environment, Gym, as_environment
 from neuralq.plants.plant import Plant
+from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions import packing
@@ -94,7 +95,7 @@ def fit_in_rounds(
     result.samples, result.bellman_error = run.spent, held_out_error(q, data)
     if not all(each.isfinite().all() for each in q.parameters()):
         result.reasons.append("Learning diverged. Allow more samples, or give a larger discount.")
-    conclude(result, *choose_method(q, loss, solver, None, None), run.reporter, began)
+    conclude(named(result, *choose_method(q, loss, solver, None, None)), run.reporter, began)
     if result.reasons:
         raise Rejected(result)
     return result
@@ -144,11 +145,13 @@ class _Run:
             np.asarray(self.rounds.amplitude),
             [self.seed, number],
         )
-        self.collected.append(
-            self._counted(
-                self.environment.run(explorer, self.shares[number], self.length, self._starts(number))
-            )
+        signals = self.environment.signals
+        cost = Cost(self.problem, signals.states, signals.inputs, separable=False)
+        leash = Leash(cost) if len(self.shares) > 1 else None
+        rows = self.environment.run(
+            explorer, self.shares[number], self.length, self._starts(number), stop=leash
         )
+        self.collected.append(self._counted(rows))
         data = self.reporter.data = self.recording()
         q = self._train(data, copy.deepcopy(q) if usable else None)
         self.checkpoints.append(q)

@@ -79,7 +79,7 @@ def window_length(q: QFunction, beta: float | None = None) -> int:
     """As long as the state takes to move visibly, or as the resolvent with this β remembers."""
     if beta is not None:
         return min(math.ceil(4 / (beta * q.domain.period)), 16 * _LONGEST_WINDOW)
-    return min(max(round(q.domain.pace), 2), _LONGEST_WINDOW)
+    return min(max(round(q.domain.pace / 2), 2), _LONGEST_WINDOW)
 
 
 def window_shape(q: QFunction, beta: float | None = None) -> tuple[int, int]:
@@ -88,11 +88,7 @@ def window_shape(q: QFunction, beta: float | None = None) -> tuple[int, int]:
     if domain.signals.hold:
         return window_length(q, beta), 1
     stride = max(1, int(domain.pace / 6))
-    return (
-        min(round(domain.pace / stride) + 1, 8)
-        if beta is None
-        else math.ceil(window_length(q, beta) / stride)
-    ), stride
+    return (4 if beta is None else math.ceil(window_length(q, beta) / stride)), stride
 
 
 def minibatches(

@@ -189,9 +189,8 @@ def _check_closed_loop(result: Result, steps: Steps, survey: Survey, gain: Tenso
                 f"Use a smaller discount, such as {growth:.2g}, to stabilise it."
             )
     x, logged, _ = _costs_to_go(q, steps)
-    # Fewer rollouts would be cheaper, but a step's time is nearly all dispatch.
     tried, escaped = closed_loop_check.rollout_costs(q, survey, x, _horizon(q))
-    floor = q.domain.floor
+    floor, result.predictor_cost = q.domain.floor, float(tried.mean())
     if not tried.mean() - floor <= 1.05 * (logged.mean() - floor):
         result.reasons.append(
             f"On a one-step predictor of the data, the controller costs {float(tried.mean()):.4g}, against "

@@ -13,6 +13,9 @@ from neuralq.errors import InputError
 from neuralq.losses.residual import combine, residual, window_terms
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.qfunctions.mlp import MLP
+
+K = {}
 
 
 class Loss(nn.Module):
@@ -49,7 +52,7 @@ class GalerkinLoss(Loss):
     """A loss whose gradient vanishes where ⟨δ, φ⟩ = 0 (39), with φ the gradient of H: Q-learning.
 
     J at the window's end comes from a target, which each call in training mode moves a share
-    `tracking` of the way to the Q-function.
+    `tracking` of the way to the Q-function. For a network with held or limited inputs, δ is taken relative to J, under Huber's loss.
     """
 
     def __init__(self, q: QFunction, tracking: float = 0.1) -> None:
@@ -67,7 +70,8 @@ class GalerkinLoss(Loss):
             if self.training:
                 torch._foreach_lerp_(*self._followed, self.tracking)
             end = self.target.value_of(windows.states[..., -1, :].to(domain.floor.dtype))
-            end = end.clamp(domain.floor, domain.ceiling)[..., None]
+            # A floor at J's true least value would flatten J around the goal, where the policy needs its slope.
+            end = end.clamp(domain.floor - domain.value_scale, domain.ceiling)[..., None]
         # A held input's last row only ends the window, so the Q-function need not see it.
         seen = windows.rate_weights.shape[-1] - domain.signals.hold
         value, advantage, _ = window_terms(self.q, windows, rows=seen)
@@ -75,7 +79,16 @@ class GalerkinLoss(Loss):
         value = torch.cat([value[..., :1], inner, end], -1)
         advantage = nn.functional.pad(advantage, (0, int(domain.signals.hold)))
         delta = combine(windows, value, advantage, windows.costs) / domain.cost_scale
-        return {"galerkin": self._mean(windows, delta.square()) / 2}
+        if not isinstance(self.q, MLP) or self.q.smooth:
+            return {"galerkin": self._mean(windows, delta.square()) / 2}
+        # A network cannot be right everywhere, and the policy spends its time where J is small.
+        height = ((value[..., 0].detach() - domain.floor) / domain.value_scale).clamp(min=0)
+        relative = delta / (K.get("r", 0.1) + height)
+        return {
+            "galerkin": self._mean(
+                windows, nn.functional.huber_loss(relative, torch.zeros_like(delta), "none", 0.3)
+            )
+        }
 
 
 class BellLPLoss(Loss):

@@ -26,13 +26,25 @@ class Actor(Protocol):
     def __call__(self, measurement: Any, /) -> np.ndarray: ...
 
 
+# Whether each plant's episode should be cut short, from its last state, input, step's cost (if known) and age.
+Stop = Callable[[np.ndarray, np.ndarray, float | None, np.ndarray], np.ndarray]
+
+
 class Environment(Protocol):
     signals: Signals
     period: float
     bounds: np.ndarray  # [2, m]
     episode_steps: int  # the length of an episode on which a controller is scored
 
-    def run(self, actor: Actor, steps: int, length: int, seed: int, episodes: int | None = None) -> Rows:
+    def run(
+        self,
+        actor: Actor,
+        steps: int,
+        length: int,
+        seed: int,
+        episodes: int | None = None,
+        stop: Stop | None = None,
+    ) -> Rows:
         """Take at most `steps` steps, in at most `episodes` episodes of at most `length`. Equal seeds start alike."""
 
 
@@ -46,22 +58,39 @@ class Simulated:
             input_bounds(plant).numpy(),
         )
 
-    def run(self, actor: Actor, steps: int, length: int, seed: int, episodes: int | None = None) -> Rows:
+    @torch.no_grad()
+    def run(
+        self,
+        actor: Actor,
+        steps: int,
+        length: int,
+        seed: int,
+        episodes: int | None = None,
+        stop: Stop | None = None,
+    ) -> Rows:
         count = min(episodes or steps, math.ceil(steps / length))
         length, generator = min(length, steps // count), torch.Generator().manual_seed(seed)
+        feedback: Callable[..., Any] = lambda x: actor(x.numpy())  # noqa: E731
+        x, age = self.plant.initial(count, generator), torch.zeros(count, dtype=torch.float64)
+        system, table = System(self.plant, None, feedback, x, generator, 1e-6), []
         actor.reset()
-        feedback: Callable[..., Any] = lambda x: actor(x.nan_to_num(0).clamp(-_ESCAPED, _ESCAPED).numpy())  # noqa: E731
-        system = System(self.plant, None, feedback, self.plant.initial(count, generator), generator, 1e-6)
-        x, u = system.run(length, self.period, hold=True)
-        place = torch.arange(length + 1).repeat(count)
-        x = x.nan_to_num(_ESCAPED).clamp(-_ESCAPED, _ESCAPED)  # an episode that runs away gets a huge cost
-        return Rows(
-            self.period * place.double(),
-            x.flatten(0, 1),
-            u.flatten(0, 1),
-            place == 0,
-            torch.arange(len(place)),
-        )
+        for step in range(length):
+            u, after = system.step(x, self.period)
+            after = after.nan_to_num(_ESCAPED).clamp(
+                -_ESCAPED, _ESCAPED
+            )  # an episode that runs away costs much
+            ends = torch.full((count,), step == length - 1)
+            if stop:
+                ends |= torch.from_numpy(stop(x.numpy(), u.numpy(), None, age.numpy()))
+            # Each step leaves its own row, and one for the state after it that is kept if the episode ends.
+            table.append(torch.column_stack([torch.ones(count), age, x, u]))
+            table.append(torch.column_stack([ends, age + 1, after, u]))
+            x, age = after, (age + 1) * ~ends
+            if ends.any():
+                x = torch.where(ends[:, None], self.plant.initial(count, generator), x)
+        matrix = torch.stack(table, 1).flatten(0, 1)
+        _, place, x, u = matrix[matrix[:, 0] > 0].split([1, 1, x.shape[1], u.shape[1]], 1)
+        return Rows(self.period * place[:, 0], x, u, place[:, 0] == 0, torch.arange(len(place)))
 
 
 def as_environment(source: Any) -> Environment:
@@ -106,7 +135,15 @@ class Gym:
         own: dict[str, Any] = {"discount": discount, "limits": {} if given.get("choices") else limits}
         return Problem(**own | given)
 
-    def run(self, actor: Actor, steps: int, length: int, seed: int, episodes: int | None = None) -> Rows:
+    def run(
+        self,
+        actor: Actor,
+        steps: int,
+        length: int,
+        seed: int,
+        episodes: int | None = None,
+        stop: Stop | None = None,
+    ) -> Rows:
         space, table = self.env.action_space, []
         begun = 0
         while steps and begun < (episodes or math.inf):
@@ -119,7 +156,11 @@ class Gym:
                 observation, reward, terminated, truncated, _ = self.env.step(action.reshape(space.shape))
                 table.append([step, -float(reward), False, *x, *action])
                 steps -= 1
-                if terminated or truncated:
+                if (
+                    terminated
+                    or truncated
+                    or (stop and stop(x[None], action[None], -float(reward), np.array([step])))
+                ):
                     break
             table.append([step + 1, 0.0, terminated, *np.ravel(observation), *action])
         matrix = torch.from_numpy(np.array(table, dtype=float))

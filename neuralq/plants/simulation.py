@@ -110,7 +110,7 @@ class System:
                 f"The excitation drives {excitation.output(xi).shape[-1]} inputs, but the plant has "
                 f"{', '.join(plant.inputs)}. Give it frequencies or bounds for each."
             )
-        self.start, self.substeps = torch.cat([x, xi], -1), 1
+        self.start, self.substeps, self.taken = torch.cat([x, xi], -1), 1, 0
 
     @torch.no_grad()
     def run(self, steps: int, period: float, hold: bool) -> tuple[Tensor, Tensor]:
@@ -159,16 +159,24 @@ class System:
         except AssertionError:  # how torchdiffeq reports a step that underflows
             raise InputError(_ESCAPED) from None
 
+    def step(self, y: Tensor, period: float) -> tuple[Tensor, Tensor]:
+        """The input that is held for a period from y = (x, ξ), and y after it."""
+        u = self._input(y)
+        after = self._advance(
+            lambda y: self._field(y, u), y, y.new_tensor([0, period]), self.taken % _CHECK_EVERY == 0
+        )
+        self.taken += 1
+        if isinstance(self.plant, SampledPlant):
+            after[:, : self.n] = self.plant.step(y[:, : self.n], u, self.generator)
+        if self.excitation and self.excitation.jumps:
+            after[:, self.n :] = self.excitation.jump(after[:, self.n :], period, self.generator)
+        return u, after
+
     def _held(self, steps: int, period: float) -> tuple[Tensor, Tensor]:
-        path, inputs, span = [self.start], [], self.start.new_tensor([0, period])
-        for step in range(steps):
-            y = path[-1]
-            inputs.append(u := self._input(y))
-            after = self._advance(lambda y, u=u: self._field(y, u), y, span, check=step % _CHECK_EVERY == 0)  # type: ignore[misc]
-            if isinstance(self.plant, SampledPlant):
-                after[:, : self.n] = self.plant.step(y[:, : self.n], u, self.generator)
-            if self.excitation and self.excitation.jumps:
-                after[:, self.n :] = self.excitation.jump(after[:, self.n :], period, self.generator)
+        path, inputs = [self.start], []
+        for _ in range(steps):
+            u, after = self.step(path[-1], period)
+            inputs.append(u)
             path.append(after)
         return torch.stack(path), torch.stack([*inputs, inputs[-1]])
 

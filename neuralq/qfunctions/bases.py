@@ -17,7 +17,6 @@ from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.scaling import farthest_points
 
 _MOST_WHITENED = 600
-K = {}
 
 
 class Basis(nn.Module):
@@ -63,13 +62,14 @@ class Basis(nn.Module):
 class Polynomial(Basis):
     """Monomials up to `degree` for J, one degree less for F and two less for S.
 
-    Degree 2 is exact for a linear plant with a quadratic cost (43), about any operating point.
+    Degree 2 is exact for a linear plant with a quadratic cost (43), about any operating point. A
+    `local` fit, the default for higher degrees, weights the states between the data's centre and the goal.
     """
 
     axes: Tensor
     factors: Tensor
     focus: Tensor
-    metric: Tensor
+    reach: Tensor
 
     def __init__(self, degree: int = 2, local: bool | None = None) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class Polynomial(Basis):
             raise InputError(f"The degree is {degree}. Give one from 2 to 64.")
         self.degree, self.local = degree, degree > 2 if local is None else local
         self.register_buffer("focus", torch.zeros(0, dtype=torch.float64))
-        self.register_buffer("metric", torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("reach", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("axes", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("factors", torch.zeros(0, dtype=torch.long))
 
@@ -98,8 +98,8 @@ class Polynomial(Basis):
         # A direction in which the data do not vary says nothing, and is dropped.
         self.axes = axes * torch.where(variances > 1e-13, variances.rsqrt(), 0)
         goal = domain.scaling(domain.anchor, periodic=False)
-        self.focus = goal * K.get("f", 0.5)
-        self.metric = torch.diag(1 / ((z - self.focus).abs().median(0).values / 0.6745).clamp(min=1e-3))
+        self.focus = goal / 2  # halfway from the data's centre to the goal
+        self.reach = (1.5 * (z - self.focus).abs().median(0).values).clamp(min=1e-3)
         monomials = itertools.combinations_with_replacement(range(z.shape[-1] + 1), self.degree)
         self.factors = torch.tensor(list(monomials), device=x.device).T.contiguous()
         super().calibrate(x, domain)
@@ -108,8 +108,8 @@ class Polynomial(Basis):
         """High powers would let the few farthest states decide the fit, so the weight falls with the distance."""
         if not self.local:
             return None
-        distance = ((domain.scaling(x, periodic=False) - self.focus) @ self.metric).square().mean(-1)
-        return (1 + distance * K.get("a", 1)) ** -K.get("p", 2)
+        distance = ((domain.scaling(x, periodic=False) - self.focus) / self.reach).square().mean(-1)
+        return (1 + distance) ** -3
 
     def hessian(self, weights: Tensor) -> Tensor:
         """For degree 2: the Hessian of a combination of the features, in whitened coordinates."""
@@ -126,20 +126,21 @@ class RBF(Basis):
     """Wide Matérn-5/2 functions on `size` centres that are spread evenly over the data.
 
     With a penalty on `roughness` they act as smoothing splines, which carry trends across regions
-    that the data seldom visit. They suit up to about four dimensions.
+    that the data seldom visit. They suit up to about four dimensions. By default there are 300, and
+    up to 600 for a long recording.
     """
 
     centres: Tensor
     roughness: Tensor
     _WIDTH = 2.0  # in standard deviations of the data
 
-    def __init__(self, size: int = 300) -> None:
+    def __init__(self, size: int | None = None) -> None:
         super().__init__()
-        if size < 2:
+        if size is not None and size < 2:
             raise InputError(
                 f"An RBF basis of size {size} is too small. Leave the size out, or give 2 or more."
             )
-        require_size(size)
+        require_size(size or 0)
         self.size = size
         self.register_buffer("centres", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("roughness", torch.zeros(0, dtype=torch.float64))
@@ -152,7 +153,8 @@ class RBF(Basis):
 
     def calibrate(self, x: Tensor, domain: Domain) -> None:
         z = domain.scaling(x[thin(len(x), 16_384)])
-        self.centres = z[farthest_points(z, min(self.size, max(2, len(z) // 6)))]
+        size = self.size or round(min(max(300 * (len(x) / (1500 * domain.pace)) ** 0.5, 300), 600))
+        self.centres = z[farthest_points(z, min(size, max(2, len(z) // 6)))]
         kernel = self._kernel(self.centres)
         # In these coordinates the squared norm of the weights is the roughness.
         native = torch.block_diag(kernel.new_full((1, 1), 100), _inverse_factor(kernel, 1e-10))

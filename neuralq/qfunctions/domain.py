@@ -211,9 +211,10 @@ class Domain(nn.Module):
             self.rest = holding_input(rows.agent(0), self.history, self.cost)
         steps = self.excerpt(data)
         rates = steps.rates[..., steps.firsts]
-        variation = (rates - rates.mean()).square().mean().sqrt()
-        self.cost_scale = (
-            variation if variation > 1e-6 * rates.abs().max() else rates.abs().max().clamp(min=1e-30)
+        # J follows the state's cost. What the excitation happened to cost says little about its size.
+        variations = [self.cost(x, self.cost.goal[len(self.low) :]).std(), rates.std(), rates.abs().max()]
+        self.cost_scale = next(
+            (each for each in variations if each > 1e-9 * variations[-1]), torch.ones_like(self.floor)
         )
         if (
             self.problem.knows_cost
@@ -224,7 +225,13 @@ class Domain(nn.Module):
                 "Total cost (discount = 0) needs a goal that costs nothing to stay at, but the least cost is "
                 f"{float(self._goal_cost()):.4g}. Give a discount."
             )
-        self.value_scale = self.cost_scale / max(self.problem.discount, self.rate / 4)
+        horizon = 1 / max(self.problem.discount, self.rate / 4)
+        if self.problem.discount and rows.terminal is not None and rows.terminal.any():
+            # Ending an episode then matters as much as any cost does.
+            self.cost_scale = self.cost_scale.maximum(
+                rates.mean().abs() / (3 * self.problem.discount * horizon)
+            )
+        self.value_scale = self.cost_scale * horizon
         # Without limits a curvature near zero would send the minimiser to infinity.
         known = (
             torch.linalg.eigvalsh(self.cost.curvature)[0]

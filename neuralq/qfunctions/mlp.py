@@ -27,7 +27,7 @@ class MLP(QFunction):
         problem, data: what is to be minimised, and the recording from which scales are taken.
         trunk: any module from the scaled state `[rows, n]` to features `[rows, d]`, in place of the layers.
         layers: the widths of the hidden layers. A smooth problem, with a smooth input and no limits,
-            gets a small tanh network by default, and any other SiLU layers with LayerNorm.
+            gets a small SiLU network by default, and any other a larger one with LayerNorm.
         history: for `outputs`, in place of the one chosen on held-out data.
         seed: of the initial weights.
     """
@@ -98,13 +98,9 @@ class MLP(QFunction):
         return {"name": "MLP", "layers": self.layers}
 
     def _default_layers(self) -> list[int]:
-        return (
-            [24, 24]
-            if self.smooth and len(self.names) <= 4
-            else [64, 64]
-            if len(self.names) <= 3
-            else [128, 128]
-        )
+        if self.smooth and len(self.names) <= 4:
+            return [24, 24]
+        return [64] * (2 if len(self.names) <= 3 else 3)
 
     def _heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """Raw J, slack and F in the dtype of x, and raw S in the network's."""
@@ -135,5 +131,5 @@ def _layers(size: int, widths: Sequence[int], smooth: bool) -> nn.Sequential:
         raise InputError(f"Give at most {limits.LAYERS} layers, each from 1 to {limits.LAYER_WIDTH:,} wide.")
     modules: list[nn.Module] = []
     for before, after in itertools.pairwise([size, *widths]):
-        modules += [nn.Linear(before, after), *([nn.Tanh()] if smooth else [nn.LayerNorm(after), nn.SiLU()])]
+        modules += [nn.Linear(before, after), *[nn.LayerNorm(after)] * (not smooth), nn.SiLU()]
     return nn.Sequential(*modules)

@@ -1,0 +1,155 @@
+"""Saving, loading and exporting: the same controller comes out as went in."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.torch
+import torch
+from fixtures.make import FOLDER, KINDS, observe
+from problems import UNIT_COST, held_log, recording, relative
+
+import neuralq as nq
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_released_checkpoint_opens_to_the_same_outputs(name):
+    q, expected = (
+        nq.load(FOLDER / f"{name}.safetensors"),
+        json.loads((FOLDER / "outputs.json").read_text())[name],
+    )
+    for key, values in observe(q).items():
+        np.testing.assert_allclose(values, expected[key], rtol=1e-4, atol=1e-5, err_msg=key)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_saving_again_changes_nothing(name, tmp_path):
+    q = nq.load(FOLDER / f"{name}.safetensors")
+    nq.save(q, tmp_path / "q.safetensors")
+    assert observe(nq.load(tmp_path)) == observe(q)
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "agents"])
+def test_onnxruntime_runs_the_whole_controller(name, tmp_path, rng):
+    q = nq.load(FOLDER / f"{name}.safetensors")
+    nq.export_onnx(q, tmp_path / "q.onnx")
+    session, controller = onnxruntime.InferenceSession(tmp_path / "q.onnx"), q.controller()
+    state = {each.name: np.zeros((7, each.shape[1]), "f") for each in session.get_inputs()[1:]}
+    for _ in range(5):
+        y = (rng.normal(size=(7, len(controller.measurements))) * (4 if q.problem.angles else 0.1)).astype(
+            "f"
+        )
+        u, *after = session.run(None, {"measurement": y} | state)
+        state = dict(zip(state, after, strict=True))
+        np.testing.assert_allclose(u, controller(y), rtol=1e-3, atol=1e-4)
+
+
+def test_a_module_and_a_cost_of_your_own_are_passed_on_loading(tmp_path):
+    def module():
+        return torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.BatchNorm1d(8), torch.nn.Tanh())
+
+    def cost(x, u):
+        return x.square().sum(-1) + (1 + x[:, 0] ** 2) * u[:, 0] ** 2
+
+    data, path = recording(*held_log()), tmp_path / "q.safetensors"
+    for make, argument in [(nq.LinearQ, "basis"), (nq.MLP, "trunk")]:
+        (result,) = nq.fit_many(
+            [make(nq.Problem(cost, discount=0.5), data, module())], data, solver=nq.Minibatch(steps=30)
+        )
+        nq.save(result.q, path)
+        assert observe(nq.load(path, cost=cost, **{argument: module()})) == observe(result.q)
+        with pytest.raises(nq.InputError, match=f"{argument}=module"):
+            nq.load(path, cost=cost)
+        with pytest.raises(nq.InputError, match="cost=function"):
+            nq.load(path, **{argument: module()})
+        with pytest.raises(nq.InputError, match="does not match"):
+            nq.load(path, cost=cost, **{argument: torch.nn.Linear(2, 3)})
+
+
+def test_a_truncated_altered_foreign_or_newer_file_is_refused(tmp_path):
+    whole, path = (FOLDER / "mlp.safetensors").read_bytes(), tmp_path / "q.safetensors"
+    cases = {
+        "cut short": whole[:-100],
+        "checksum": whole[:-1] + bytes([whole[-1] ^ 1]),
+        "did not write": safetensors.torch.save({"weight": torch.ones(3)}),
+        "Upgrade": whole.replace(b'version\\": 1', b'version\\": 9'),
+    }
+    for complaint, content in cases.items():
+        path.write_bytes(content)
+        with pytest.raises(nq.InputError, match=complaint):
+            nq.load(path)
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path, monkeypatch, smooth_q):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    nq.save(smooth_q, path := tmp_path / "q.safetensors")
+    before = path.read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(nq.InputError, match="No space"):
+        nq.save(nq.load(FOLDER / "mlp.safetensors"), path)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("name", ["quadratic", "mlp", "rbf"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_q_function_behaves_as_a_module(name, dtype, tmp_path):
+    q = nq.load(FOLDER / f"{name}.safetensors")
+    x = q.domain.scaling.centre + 0.05 * torch.randn(4, 5, len(q.names), dtype=torch.float64)
+    assert q.policy(x.to(dtype)).dtype == dtype
+    converted = copy.deepcopy(q).to(dtype)
+    converted.load_state_dict(q.state_dict())
+    nq.save(converted, tmp_path / "q.safetensors")
+    assert {each.dtype for each in nq.load(tmp_path).parameters()} == {dtype}
+    assert relative(converted.value(x.to(dtype)), q.value(x)) < 1e-3
+    assert relative(converted.controller()(x[0]), q.policy(x[0])) < 1e-2
+
+
+def test_the_controller_keeps_a_history_for_each_plant(rng):
+    q = nq.load(FOLDER / "outputs.safetensors")
+    y, batch, single = 0.1 * rng.normal(size=(6, 3, 1)), q.controller(), q.controller()
+    together = np.stack([batch(each) for each in y])
+    np.testing.assert_allclose([single(each[1]) for each in y], together[:, 1])
+    x = torch.tensor([[0.02, y[-1, 1, 0], 0.3]], dtype=torch.float64)
+    np.testing.assert_allclose(single([0.02], applied=[0.3]), q.policy(x)[0].detach())
+    with pytest.raises(nq.InputError, match="finite"):
+        single([np.nan])
+    with pytest.raises(nq.InputError, match="reset"):
+        batch(y[0, :2])
+    single.reset()
+    assert single.covers([0.0]) and not single.covers([5.0])
+
+
+@pytest.mark.parametrize("name", ["quadratic", "polynomial", "formulas"])
+def test_the_printed_equation_is_the_policy(name, rng):
+    q = nq.load(FOLDER / f"{name}.safetensors")
+    x = 0.1 * rng.normal(size=(20, 2))
+    names = {"x1": x[:, 0], "x2": x[:, 1], "clip": np.clip}
+    exec(q.equation(), names)
+    assert relative(names["u"], q.policy(torch.tensor(x))[:, 0]) < 1e-5
+
+
+def test_learning_leaves_global_state_alone():
+    data = recording(*held_log())
+    before = torch.get_rng_state(), torch.get_num_threads()
+    nq.fit_many([nq.MLP(UNIT_COST, data)], data, solver=nq.Minibatch(steps=5))
+    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == torch.get_num_threads()
+
+
+def test_importing_changes_no_global_state():
+    script = """
+import sys, neuralq
+assert "torch" not in sys.modules
+import torch, numpy, matplotlib
+def state():
+    return torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(), numpy.geterr(), repr(matplotlib.rcParams)
+before = state()
+from neuralq import *
+assert fit and state() == before and "matplotlib.pyplot" not in sys.modules and "neuralq.reference" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,262 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from problems import IV_B_GAIN, ROOT, held_log, relative, write_csv
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from typer.testing import CliRunner
+
+import neuralq as nq
+from neuralq.cli.app import app
+from neuralq.cli.config import read_config
+from neuralq.cli.durability import Checkpoints
+
+LOG = '[log]\nfiles = ["log*.csv"]\ntime = "t"\nstates = ["x1", "x2"]\ninputs = ["u"]\n'
+PROBLEM = '[problem]\ncost = "x1**2 + x2**2 + u**2"\ndiscount = 0.1\n'
+NETWORK = '[q]\nkind = "mlp"\nlayers = [16]\n[train]\nsteps = {}\nloss = "bell-lp"\n'
+COMMAND = [sys.executable, "-m", "neuralq"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    write_csv(tmp_path / "log.csv", *held_log())
+    return tmp_path
+
+
+def run(*arguments, code=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def train(folder, text, *arguments, code=0):
+    (folder / "job.toml").write_text(text)
+    return run("train", "job.toml", *arguments, code=code)
+
+
+def summary(path):
+    return json.loads((path / "summary.json").read_text())
+
+
+def curves(path):
+    events = EventAccumulator(str(path), size_guidance={"scalars": 0}).Reload()
+    return {
+        tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]
+    }
+
+
+def test_a_csv_of_example_iv_b_gives_the_riccati_gain_and_a_full_run_folder(folder, smooth_log):
+    rows = smooth_log.excerpt()
+    write_csv(folder / "log.csv", rows.states, rows.inputs, 0.01)
+    output = train(folder, LOG + "hold = false\n" + PROBLEM + '[q]\nkind = "quadratic"\n')
+    out = folder / "runs/job"
+    assert "u = -0.3684*x1 - 0.635*x2" in output
+    assert relative(summary(out)["gain"], IV_B_GAIN) < 1e-5
+    assert (summary(out)["verdict"], summary(out)["reasons"], summary(out)["samples"]) == (
+        "accepted",
+        [],
+        len(rows),
+    )
+    assert relative(nq.load(out).controller()([1, 2]), -IV_B_GAIN @ [1, 2]) < 1e-5
+    assert curves(out)["gain/u/x1"][-1][1] == pytest.approx(IV_B_GAIN[0, 0])
+    assert {"loss/galerkin", "bellman/held_out"} <= curves(out).keys()
+    assert EventAccumulator(str(out)).Reload().Tags()["images"] == ["value_and_policy"]
+    assert "Bellman error" in run("evaluate", out, "--log", "log.csv")
+    assert "doing nothing" in run("evaluate", out, "--plant", "linear")
+    run("export", out, "--onnx", "q.onnx")
+    assert (folder / "q.onnx").stat().st_size > 0
+
+
+def test_a_run_never_overwrites_another(folder):
+    train(folder, LOG + PROBLEM)
+    before = (folder / "runs/job/q.safetensors").stat().st_mtime_ns
+    assert "runs/job-2" in run("train", "job.toml")
+    assert "never overwrites" in run("train", "job.toml", "--out", "runs/job", code=2)
+    assert "never overwrites" in run("train", "job.toml", "--out", ".", "--resume", code=2)
+    assert "already finished" in run("train", "job.toml", "--out", "runs/job", "--resume")
+    assert "problem.discount was 0.1" in train(
+        folder, LOG + PROBLEM.replace("0.1", "0.2"), "--resume", code=2
+    )
+    assert (folder / "runs/job/q.safetensors").stat().st_mtime_ns == before
+
+
+def test_a_rejection_saves_no_controller(folder):
+    assert "only covers x1" in train(
+        folder, LOG + PROBLEM.replace("x1**2", "(x1 - 9)**2"), "--out", "out", code=3
+    )
+    assert summary(folder / "out")["verdict"] == "rejected"
+    assert not (folder / "out/q.safetensors").exists()
+    run("train", "job.toml", "--out", "out", "--resume", code=3)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (LOG + PROBLEM.replace("discount", "discont"), "Did you mean discount?"),
+        (LOG + PROBLEM.replace("0.1", "nan"), "problem.discount"),
+        (LOG + PROBLEM.replace("discount = 0.1", ""), "needs a discount"),
+        (LOG + PROBLEM.replace("x2", "x3"), "uses x3"),
+        (LOG + PROBLEM.replace("u**2", "abs(u)"), "quadratic in the input"),
+        (LOG + PROBLEM + "[train]\nsteps = 1.5", "train.steps"),
+        (LOG + PROBLEM + '[train]\noptimizer = "fast"', "Give one of Adam"),
+        (LOG + PROBLEM + '[q]\nkind = "mlp"\n[train]\nsolver = "online"', "linear basis"),
+        (LOG + PROBLEM + '[q]\nkind = "polynomial"\ndegree = 1000000', "q.degree"),
+        (LOG + PROBLEM + '[q]\nkind = "mlp"\nlayers = [99999]', "q.layers"),
+        (LOG.replace("log*", "none*") + PROBLEM, "No file matches"),
+        (LOG.replace('"t"', '"clock"') + PROBLEM, "no column 'clock'"),
+        (LOG + "period = 0.1\n" + PROBLEM, "either time"),
+        (PROBLEM, "one source"),
+        ('[plant]\nname = "absent:Plant"\n' + PROBLEM, "cannot be made"),
+        ('[gym]\nid = "CartPole-v1"', "must be a Box"),
+        ("[log", "not valid TOML"),
+        ("#" * 1_000_001, "too large"),
+    ],
+    ids=lambda text: text[-24:],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(folder, text, complaint):
+    output = train(folder, text, "--out", "out", code=2)
+    assert complaint in output and output.count("\n") == 1
+    assert not (folder / "out").exists()
+
+
+def test_help_and_a_config_error_need_no_torch(folder):
+    (folder / "job.toml").write_text(LOG + PROBLEM.replace("x2", "x3"))
+    for arguments, code in [(["--help"], 0), (["train", "job.toml"], 2)]:
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True
+        )
+        assert done.returncode == code and " torch\n" not in done.stderr
+
+
+def test_init_writes_a_config_that_trains(folder):
+    write_csv(folder / "rig.csv", *held_log(), header="Time (s),Angle (rad),Speed,Torque (Nm)")
+    run("init", "rig.csv")
+    assert "torque = " in run("train", "rig.toml")
+    assert "exists already" in run("init", "rig.csv", code=2)
+
+
+def test_the_example_configs_are_valid(folder):
+    run("examples", "copied")
+    assert len([read_config(path) for path in (folder / "copied").iterdir()]) == len(
+        list((ROOT / "configs").iterdir())
+    )
+
+
+def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
+    (folder / "my_tank.py").write_text(
+        "import neuralq as nq\nclass Tank(nq.Plant):\n    states, inputs = ['level'], ['flow']\n"
+        "    def __call__(self, x, u):\n        return u - x\n"
+    )
+    text = '[plant]\nname = "my_tank:Tank"\nsamples = 600\n[excitation]\nfrequencies = [1, 2.3]\n'
+    train(folder, text + "[problem]\nQ = 1\ndiscount = 0\n[sweep]\nR = [1, 0.125]", "--out", "out")
+    np.testing.assert_allclose(
+        [summary(folder / "out" / each)["gain"][0][0] for each in "12"], [2**0.5 - 1, 2], rtol=1e-4
+    )
+    assert "gain/flow/level" in curves(folder / "out/2")
+    assert "doing nothing" in run("evaluate", "out/2")
+
+
+@pytest.mark.parametrize(
+    ("text", "stops"),
+    [
+        (LOG + PROBLEM + NETWORK.format(900), [300, 600, 800]),
+        (LOG + PROBLEM + NETWORK.format(300) + "[sweep]\nseeds = 2", [100]),
+        (
+            '[gym]\nid = "Pendulum-v1"\nsamples = 700\n' + NETWORK.format(300).replace("bell-lp", "galerkin"),
+            [150],
+        ),
+        ('[gym]\nid = "Pendulum-v1"\nsamples = 700\n', [8]),
+    ],
+    ids=["network", "sweep", "rounds", "rbf rounds"],
+)
+def test_a_stopped_run_resumes_bit_for_bit_with_one_curve(folder, monkeypatch, text, stops):
+    (folder / "job.toml").write_text(text)
+    code = CliRunner().invoke(app, ["train", "job.toml", "--out", "whole"]).exit_code
+    report = Checkpoints.__call__
+    for stop in stops:
+
+        def interrupted(self, progress, stop=stop):
+            self.interrupted |= progress.step >= stop
+            report(self, progress)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Checkpoints, "__call__", interrupted)
+            assert "--resume" in run("train", "job.toml", "--out", "parts", "--resume", code=130)
+        assert (folder / "parts/resume.safetensors").exists()
+    run("train", "job.toml", "--out", "parts", "--resume", code=code)
+    assert code == 0
+    for whole in (folder / "whole").rglob("q.safetensors"):
+        parts = folder / "parts" / whole.relative_to(folder / "whole")
+        assert whole.read_bytes() == parts.read_bytes()
+        losses = [
+            {tag: curve for tag, curve in curves(each.parent).items() if "loss" in tag}
+            for each in (whole, parts)
+        ]
+        assert losses[0] == losses[1] != {}
+
+
+def test_a_killed_process_resumes_unless_its_data_have_changed(folder):
+    train(folder, LOG + PROBLEM + NETWORK.format(2500), "--out", "whole")
+    process = subprocess.Popen([*COMMAND, "train", "job.toml", "--out", "parts"])
+    while not (folder / "parts/resume.safetensors").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(signal.SIGKILL)
+    assert process.wait() < 0
+    write_csv(folder / "log.csv", *held_log(seed=1))
+    assert "data have changed" in run("train", "job.toml", "--out", "parts", "--resume", code=2)
+    write_csv(folder / "log.csv", *held_log())
+    run("train", "job.toml", "--out", "parts", "--resume")
+    assert (folder / "whole/q.safetensors").read_bytes() == (folder / "parts/q.safetensors").read_bytes()
+
+
+def start_ranks(out):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    command = [*COMMAND, "train", "job.toml", "--out", out]
+    return [
+        subprocess.Popen(command, env=os.environ | shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+
+
+@pytest.mark.parametrize("extra", ["", '[train]\nsteps = 300\nbatch_size = 255\n[q]\nkind = "quadratic"'])
+def test_two_ranks_with_uneven_shares_give_the_single_process_answer(folder, extra):
+    for i, rows in enumerate([2500, 300, 1100]):
+        write_csv(folder / f"log{i or ''}.csv", *held_log(rows=rows, seed=i, process=0.02, sensor=0.003))
+    train(folder, LOG + PROBLEM + extra, "--out", "one")
+    assert [process.wait(120) for process in start_ranks("two")] == [0, 0]
+    assert relative(summary(folder / "two")["gain"], summary(folder / "one")["gain"]) < 1e-7
+    assert len(list((folder / "two").glob("events*"))) == 1
+
+
+def test_a_lost_rank_ends_the_job_with_a_clear_error(folder):
+    (folder / "job.toml").write_text(LOG + PROBLEM + NETWORK.format(1_000_000))
+    first, second = start_ranks("out")
+    while not (folder / "out/resume.safetensors").exists():
+        assert first.poll() is None
+        time.sleep(0.05)
+    second.kill()
+    assert "lost contact" in first.communicate(timeout=60)[1]
+    assert first.returncode == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("extra", ["", '[q]\nkind = "mlp"', '[q]\nkind = "mlp"\n[sweep]\nseeds = 3'])
+def test_a_gpu_learns_the_same_controller(folder, extra):
+    text = '[plant]\nname = "linear"\n[excitation]\namplitude = 3\n' + PROBLEM + extra
+    x = torch.randn(100, 2, generator=torch.Generator().manual_seed(0)) / 3
+    for device in ("cpu", "cuda"):
+        train(folder, text, "--out", device, "--device", device)
+    cpu, cuda = (nq.load(min((folder / each).rglob("q.safetensors"))).policy(x) for each in ("cpu", "cuda"))
+    assert relative(cuda, cpu) < (0.1 if extra else 1e-6)
