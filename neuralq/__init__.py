@@ -4,6 +4,7 @@ Names are imported on first use, so that importing the package, or asking it for
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     if name.startswith("_") and name != "__all__":
         raise AttributeError(name)
+    if find_spec(f"neuralq.{name}"):  # as in: from neuralq import reference
+        return import_module(f"neuralq.{name}")
     try:
         return getattr(import_module("neuralq._api"), name)
     except AttributeError:

@@ -76,7 +76,7 @@ def value_iteration(
 
 
 def _matrices(*values: Any) -> list[np.ndarray]:
-    return [np.array(each, dtype=float, ndmin=2) for each in values]
+    return [np.array(np.asarray(each), dtype=float, ndmin=2) for each in values]
 
 
 def _sampled(A: Any, B: Any, Q: Any, R: Any, discount: float, period: float) -> tuple[np.ndarray, ...]:

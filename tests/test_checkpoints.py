@@ -147,7 +147,7 @@ import sys, neuralq
 assert "torch" not in sys.modules
 import torch, numpy, matplotlib
 def state():
-    return torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(), numpy.geterr(), repr(matplotlib.rcParams)
+    return torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(), numpy.geterr(), list(dict.items(matplotlib.rcParams))
 before = state()
 from neuralq import *
 assert fit and state() == before and "matplotlib.pyplot" not in sys.modules and "neuralq.reference" not in sys.modules

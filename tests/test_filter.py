@@ -4,7 +4,7 @@ import scipy.signal
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from problems import IV_B_PROBLEM, relative
+from problems import IV_B, IV_B_PROBLEM, PROBE, relative
 
 import neuralq as nq
 from neuralq.losses.eligibility import Eligibility
@@ -74,13 +74,14 @@ def test_proposition_2_1():
     assert inner(resolvent(g), resolvent(h)) == pytest.approx(both, rel=2e-3)
 
 
-def test_the_five_terms_of_29_are_the_gradient_of_the_smoothed_error(smooth_log):
+def test_the_five_terms_of_29_are_the_gradient_of_the_smoothed_error():
+    data = nq.simulate(IV_B, PROBE, duration=1000, period=0.05, start=[0, 0], tolerance=1e-5)
     basis = nq.Formulas(["x1**2", "x2**2", "x1*x2"], ["x1", "x2"])
-    q, beta = nq.LinearQ(IV_B_PROBLEM, smooth_log, basis, tied=True), 2.0
+    q, beta = nq.LinearQ(IV_B_PROBLEM, data, basis, tied=True), 2.0
     q.theta.data = torch.tensor([0.3, -0.2, 0.1, 0.5, -0.4], dtype=torch.float64)
-    steps = q.domain.excerpt(smooth_log)
-    windows = steps.windows(steps.firsts[::5], 500, beta)
+    steps = q.domain.excerpt(data)
+    windows = steps.windows(steps.firsts[::3], 100, beta)
     # The forward resolvent (27), by quadrature over windows in which it fades to nothing.
-    smoothed = residual(q, windows) * 500 * 0.01
+    smoothed = residual(q, windows) * 100 * 0.05
     (exact,) = torch.autograd.grad(smoothed.square().mean() / 2, q.theta)
     assert relative(Eligibility(q, beta)(steps.rows).mean(0), exact) < 0.02

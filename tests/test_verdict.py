@@ -95,7 +95,7 @@ def test_another_log_shows_whether_the_plant_has_changed():
     q = nq.fit(UNIT_COST, recording(*held_log())).q
     same, reversed_motor = (nq.assess(q, recording(*held_log(B=sign * B, seed=1))) for sign in (1, -3))
     assert same.bellman_error < 1e-8 and not same.reasons
-    assert reversed_motor.bellman_error > 0.05 and reversed_motor.reasons
+    assert reversed_motor.bellman_error > 1 and (reversed_motor.gain > reversed_motor.gain_interval[1]).all()
 
 
 def disk(goal):

@@ -82,7 +82,7 @@ def _blocks(
             for column in signals:
                 values.append(numbers(frame[place[column]], table.decimal))
             if time is None:
-                stamps = (read + np.arange(len(frame))) * (period or 0.0)
+                stamps = (read + np.arange(len(frame))) * float(period or 0)
             elif are_dates(frame[place[column := time]]):
                 ticks = nanoseconds(frame[place[time]])
                 origin = ticks.dropna().iloc[0] if origin is None else origin

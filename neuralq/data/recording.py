@@ -122,7 +122,7 @@ class Recording:
         for each_x, each_u, each_time in zip(xs, us, times, strict=True):
             rows = each_x.shape[:-1]
             stamps.append(
-                np.arange(rows[-1]) * (period or 0.0) if time is None else _matrix(each_time).ravel()
+                np.arange(rows[-1]) * float(period or 0) if time is None else _matrix(each_time).ravel()
             )
             wanted = ((*rows, len(signals.states)), (*rows, len(signals.inputs)), rows[-1:])
             if (each_x.shape, each_u.shape, stamps[-1].shape) != wanted or not rows[-1]:

@@ -129,7 +129,7 @@ def _find_header(path: Path, grids: dict[str, Any], columns: Sequence[Column]) -
                 if first is not None and (key != " " or len(cells) == max(map(len, grid[first:]))):
                     candidates.append((first - row, key, cells, first))
                 nearest = (found + 1, cells)
-            elif any(cells) and not any(map(is_number, cells)):
+            elif len(cells) > 1 and any(cells) and not any(map(is_number, cells)):
                 nearest = max(nearest, (found + 1 - 1 / (1 + len(cells)), cells), key=lambda each: each[0])
         if not names and (headless := _headless(grid, columns)):
             return key, *headless

@@ -144,7 +144,7 @@ class FixedPoint:
             value = value + step * slack
             if not discount and domain.problem.knows_cost:
                 value = value - value.amin(-1, keepdim=True)
-            weights = value.clamp(domain.floor - domain.value_scale, domain.ceiling) @ projection
+            weights = value.clamp(domain.lowest, domain.ceiling) @ projection
             if sweep % 50 == 49:
                 report(sweep / sweeps, float(slack.square().mean().sqrt() / domain.cost_scale), weights)
         self.converged = weights.isfinite().all(-1)

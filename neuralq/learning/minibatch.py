@@ -57,7 +57,7 @@ def _descend(
     rate = settings.learning_rate or (2e-2 if isinstance(qs[0], LinearQ) else 1e-2)
     # Descent on a squared residual finds wrong solutions from a cold start, and Galerkin's flow does not.
     switch = total if objective.loss == "galerkin" else total * 2 // 3
-    stages = [(Objective("galerkin"), range(switch), rate), (objective, range(switch, total), rate / 10)]
+    stages = [(Objective("galerkin"), range(switch), rate), (objective, range(switch, total), rate / 30)]
     done = int(resume["step"]) if resume else 0
     for reporter in reporters:
         reporter.step += done

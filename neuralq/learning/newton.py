@@ -57,6 +57,7 @@ def solve(
             moments = Moments(q, square=True, beta=objective.beta).add_all(data)
             moments.roughness = solution.moments.roughness
         convex(moments, solution, objective, reporter)
+        anchor(q, data)
     return solution
 
 

@@ -46,6 +46,7 @@ def _goal_outside(domain: Domain, survey: Survey) -> list[str]:
             others = float(angles.diff().max())
             outside = nearest > 0.02 * (high - low) + 1e-9 and math.tau - (high - low) > others
         if outside:
+            goal = 0.0 if abs(goal) < 1e-6 * (high - low) else goal
             reasons.append(
                 f"The cost is least at {name} = {goal:.4g}, but the recording only covers {name} from {low:.4g} "
                 f"to {high:.4g}. Record the plant around that goal, or move the goal into the range."

@@ -18,7 +18,7 @@ from neuralq.losses.linear_residual import LinearResidual
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 
-_FORGETTING = 3  # a sample at time t weighs t², so what was linearised about early policies fades
+_FORGETTING = 4  # a sample at time t weighs t³, so what was linearised about early policies fades
 _COLLOCATION = 2_048
 
 
@@ -62,14 +62,14 @@ class OnlineLearner:
     def update(self, x: Any, u: Any, time: Any = None) -> None:
         """Take a sample `x[n]`, `u[m]`, or a chunk `x[T, n]`, `u[T, m]`. With no `time` they are a period apart."""
         domain = self.q.domain
-        x, u = np.array(x, dtype=float, ndmin=1), np.array(u, dtype=float, ndmin=1)
+        x, u = np.array(np.asarray(x), dtype=float, ndmin=1), np.array(np.asarray(u), dtype=float, ndmin=1)
         if x.ndim == len(domain.agents) + 1:
             x, u = x[..., None, :], u[..., None, :]
         length = x.shape[-2]
         time = (
             self._last_time + domain.period * np.arange(1, length + 1)
             if time is None
-            else np.array(time, float, ndmin=1)
+            else np.array(np.asarray(time), float, ndmin=1)
         )
         shapes = [
             (*domain.agents, length, len(names)) for names in (domain.signals.states, domain.signals.inputs)
@@ -131,34 +131,34 @@ class _Descent:
         self.q, self.settings = q, settings
         self.residual = LinearResidual(q, convex=False, beta=beta)
         self.eligibility = Eligibility(q, beta) if beta and settings.gain == "scalar" else None
-        size = affine_weights(q).shape[-1] - 1
-        self.curvature = torch.zeros(*q.domain.agents, size, size, dtype=torch.float64, device=q.theta.device)
+        size = affine_weights(q).shape[-1]
+        self.products = torch.zeros(*q.domain.agents, size, size, dtype=torch.float64, device=q.theta.device)
         self.error = 0.0
 
     @torch.no_grad()
     def step(self, rows: Rows, seen: int) -> None:
         q, domain = self.q, self.q.domain
-        matrix, weights = self.residual(rows).matrix, affine_weights(q)
+        matrix, weights = self.residual(rows).matrix, affine_weights(q)[..., None]
         if not matrix.shape[-2]:
             return
-        delta, slopes = matrix @ weights[..., None], matrix[..., 1:]
-        gradient, self.error = (
-            slopes.mT @ delta / len(rows),
-            float((delta / domain.cost_scale).square().mean()),
-        )
-        share = min(1.0, _FORGETTING * len(rows) / seen)
-        self.curvature.lerp_(slopes.mT @ slopes / len(rows), share)
+        delta = matrix @ weights
+        self.error = float((delta / domain.cost_scale).square().mean())
+        self.products.lerp_(matrix.mT @ matrix / len(rows), min(1.0, _FORGETTING * len(rows) / seen))
+        curvature = self.products[..., 1:, 1:]
         # How many times the state has moved on, for each parameter. Few times determine nothing.
-        experience = seen / (domain.pace * gradient.shape[-2])
+        experience = seen / (domain.pace * curvature.shape[-1])
         if self.settings.gain == "matrix":
-            step = share * ridge_solve(self.curvature, gradient, 1e-10 + 1 / (1 + experience**4))
+            if experience < 2:
+                return
+            step = ridge_solve(curvature, self.products[..., 1:, :] @ weights, 1e-9)
         else:
+            gradient = matrix[..., 1:].mT @ delta / len(rows)
             if self.eligibility:
                 bracket, weight = self.eligibility(rows), q.weight(rows.states)
                 bracket = bracket if weight is None else weight[..., None] * bracket
                 gradient = self.eligibility.filter.beta**2 * bracket.mean(-2)[..., None]
-            trace = self.curvature.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None] + 1e-200
-            gain = (self.settings.learning_rate or 0.01) * len(rows) / domain.pace / (1 + experience / 100)
+            trace = curvature.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None] + 1e-200
+            gain = (self.settings.learning_rate or 0.3) * len(rows) / domain.pace / (1 + experience / 100)
             step = min(gain, 0.5) * gradient / trace
         value_step, theta_step = step[..., 0].split([q.value_weights.shape[-1], q.theta.shape[-1]], -1)
         q.value_weights.sub_(value_step)

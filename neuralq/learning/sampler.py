@@ -88,7 +88,7 @@ def window_shape(q: QFunction, beta: float | None = None) -> tuple[int, int]:
     if domain.signals.hold:
         return window_length(q, beta), 1
     stride = max(1, int(domain.pace / 6))
-    return (4 if beta is None else math.ceil(window_length(q, beta) / stride)), stride
+    return (6 if beta is None else math.ceil(window_length(q, beta) / stride)), stride
 
 
 def minibatches(

@@ -36,14 +36,15 @@ class Online:
     """One pass through the data in constant memory, with an update every `block` samples.
 
     `gain` is the paper's scalar ε, which begins at `learning_rate` and falls as 1/t, or a matrix
-    (approximate Newton-Raphson).
+    (approximate Newton-Raphson). The default block is 8 for the one and 32 for the other.
     """
 
     gain: Literal["matrix", "scalar"] = "matrix"
     learning_rate: float | None = None
-    block: int = 32
+    block: int = 0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "block", self.block or (32 if self.gain == "matrix" else 8))
         _require_positive(block=self.block, learning_rate=self.learning_rate)
         if self.gain not in ("matrix", "scalar"):
             raise InputError(f'The gain is {self.gain!r}. Give "matrix" or "scalar".')

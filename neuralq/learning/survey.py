@@ -116,8 +116,13 @@ class Survey:
 
     def shows_effect(self) -> bool:
         """Whether any input, present or past, explains more of the motion than chance would."""
-        state = self._regressors.of_state(self.x)
-        tests = self._tests[:, : state.shape[1]]
+        # A history holds earlier inputs, which must not explain the motion in their own place.
+        outputs = len(self.spread) * (1 + self.domain.history.outputs)
+        blind = torch.cat(
+            [self.x[:, :outputs], self.domain.scaling.centre[outputs:].expand(len(self.x), -1)], 1
+        )
+        state = self._regressors.of_state(blind)
+        tests = state if self.instruments is None else self._tests[:, : state.shape[1]]
         drives = torch.cat([self._tests[:, state.shape[1] :], self._past_inputs], 1)
         drives = drives - state @ ridge_solve(tests.T @ state, tests.T @ drives, self._ridge)
         residual = self._residual(state, tests)
@@ -147,7 +152,10 @@ class Survey:
         weights = ridge_solve(tests.T @ columns, tests.T @ self.target, self._ridge)
         direct = tests[:, width:] @ weights[width:]
         direct = direct - tests[:, :width] @ least_squares(tests[:, :width], direct, self._ridge)
-        return float(hidden.sum() / (hidden.sum() + direct.square().mean(0).sum() + _EXACT))
+        # A small effect that persists moves the state as far as a large one that averages out.
+        span = min(math.ceil(self.domain.pace), len(direct) // 10)
+        hidden = (hidden * _persistence(past @ least_squares(past, residual, 1e-6), span)).sum()
+        return float(hidden / (hidden + (direct.square().mean(0) * _persistence(direct, span)).sum() + _EXACT))
 
     @cached_property
     def _regressors(self) -> Regressors:
@@ -210,3 +218,8 @@ def _is_significant(columns: Tensor, residual: Tensor) -> Tensor:
     scores = torch.stack([a.T @ b for a, b in runs])
     threshold = -scipy.special.stdtrit(_BLOCKS - 1, 0.0005 / scores[0].numel())
     return scores.mean(0).abs() > threshold * scores.std(0) / math.sqrt(_BLOCKS)
+
+
+def _persistence(signals: Tensor, span: int) -> Tensor:
+    """The share of each signal's power that survives averaging over `span` rows."""
+    return signals.unfold(0, span, span).mean(-1).square().mean(0) / (signals.square().mean(0) + _EXACT)

@@ -97,7 +97,7 @@ def describe(q: QFunction, data: Recording) -> Result:
     )
     if isinstance(q, LinearQ) and (gain := q.gain()):
         result.gain, result.offset = (each.cpu().numpy() for each in gain)
-    _, logged, predicted = _costs_to_go(q, steps)
+    _, logged, predicted = _costs_to_go(q, steps, 1024)
     result.predicted_cost, result.logged_cost = float(predicted.mean()), float(logged.mean())
     return result
 
@@ -135,10 +135,10 @@ def _horizon(q: QFunction) -> int:
     return max(2, math.ceil(min(3 / exposure if exposure else math.inf, 60 * q.domain.pace, 1000)))
 
 
-def _costs_to_go(q: QFunction, steps: Steps) -> tuple[Tensor, Tensor, Tensor]:
+def _costs_to_go(q: QFunction, steps: Steps, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Some logged states; the cost that followed each, completed by J; and J there."""
     horizon = _horizon(q)
-    count = max(2, min(256, 2_000_000 // (horizon * math.prod(q.domain.agents))))
+    count = max(8, min(count, 4_000_000 // (horizon * steps.rows.states[..., 0, :].numel())))
     firsts = steps.firsts[thin(len(steps.firsts), count)]
     windows = steps.windows(firsts, horizon)
     x, end = windows.states[..., 0, :], windows.states[..., -1, :]
@@ -188,7 +188,7 @@ def _check_closed_loop(result: Result, steps: Steps, survey: Survey, gain: Tenso
                 f"The discounted optimum leaves a slow mode unstable: it grows at a rate of {growth:.3g}. "
                 f"Use a smaller discount, such as {growth:.2g}, to stabilise it."
             )
-    x, logged, _ = _costs_to_go(q, steps)
+    x, logged, _ = _costs_to_go(q, steps, 96)
     tried, escaped = closed_loop_check.rollout_costs(q, survey, x, _horizon(q))
     floor, result.predictor_cost = q.domain.floor, float(tried.mean())
     if not tried.mean() - floor <= 1.05 * (logged.mean() - floor):

@@ -15,8 +15,6 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
 
-K = {}
-
 
 class Loss(nn.Module):
     def __init__(self, q: QFunction) -> None:
@@ -70,8 +68,7 @@ class GalerkinLoss(Loss):
             if self.training:
                 torch._foreach_lerp_(*self._followed, self.tracking)
             end = self.target.value_of(windows.states[..., -1, :].to(domain.floor.dtype))
-            # A floor at J's true least value would flatten J around the goal, where the policy needs its slope.
-            end = end.clamp(domain.floor - domain.value_scale, domain.ceiling)[..., None]
+            end = end.clamp(domain.lowest, domain.ceiling)[..., None]
         # A held input's last row only ends the window, so the Q-function need not see it.
         seen = windows.rate_weights.shape[-1] - domain.signals.hold
         value, advantage, _ = window_terms(self.q, windows, rows=seen)
@@ -83,7 +80,7 @@ class GalerkinLoss(Loss):
             return {"galerkin": self._mean(windows, delta.square()) / 2}
         # A network cannot be right everywhere, and the policy spends its time where J is small.
         height = ((value[..., 0].detach() - domain.floor) / domain.value_scale).clamp(min=0)
-        relative = delta / (K.get("r", 0.1) + height)
+        relative = delta / (0.3 + height)
         return {
             "galerkin": self._mean(
                 windows, nn.functional.huber_loss(relative, torch.zeros_like(delta), "none", 0.3)
@@ -97,7 +94,7 @@ class BellLPLoss(Loss):
     It is convex for a linear basis. The penalty biases the answer by about 1/κ.
     """
 
-    def __init__(self, q: QFunction, kappa: float = 1e6) -> None:
+    def __init__(self, q: QFunction, kappa: float = 1e5) -> None:
         super().__init__(q)
         if isinstance(q, LinearQ) and q.tied:
             raise InputError("The convex losses need a value function of their own. Leave tied out.")
@@ -126,7 +123,7 @@ class BellGalerkinLoss(BellLPLoss):
     φ is the basis of H at each window's start, made orthonormal on the minibatch. For linear bases only.
     """
 
-    def __init__(self, q: QFunction, kappa: float = 1e6) -> None:
+    def __init__(self, q: QFunction, kappa: float = 1e5) -> None:
         super().__init__(q, kappa)
         if not isinstance(q, LinearQ):
             raise InputError('The loss "bell-galerkin" needs a linear basis. For a network use "galerkin".')

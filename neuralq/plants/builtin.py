@@ -17,7 +17,7 @@ class Linear(Plant):
     """dx/dt = Ax + Bu, with process noise if given. The default is the paper's example IV-B."""
 
     def __init__(self, A: Any = ((0, 1), (-1, -1)), B: Any = ((0,), (1,)), noise: Any = 0.0) -> None:
-        self.A, self.B = (torch.tensor(np.array(each, dtype=float, ndmin=2)) for each in (A, B))
+        self.A, self.B = (torch.tensor(np.array(np.asarray(each), dtype=float, ndmin=2)) for each in (A, B))
         if self.A.shape != (len(self.B), len(self.B)):
             raise InputError(
                 f"A is {tuple(self.A.shape)} and B is {tuple(self.B.shape)}. They need (n, n) and (n, m)."
@@ -53,7 +53,7 @@ class Agents(Plant):
             raise InputError(
                 f"There are {len(a)} values of a and {len(b)} of b. Give one of each for each agent."
             )
-        self.a, self.b = (torch.tensor(np.array(each, dtype=float)) for each in (a, b))
+        self.a, self.b = (torch.tensor(np.array(np.asarray(each), dtype=float)) for each in (a, b))
         self.states, self.inputs = numbered("x", len(a)), numbered("u", len(a))
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:

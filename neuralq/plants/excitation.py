@@ -136,6 +136,6 @@ class _Sum(Excitation):
 
 def _tensor(values: Any, dimensions: int) -> Tensor:
     try:
-        return torch.tensor(np.array(values, dtype=float, ndmin=dimensions))
+        return torch.tensor(np.array(np.asarray(values), dtype=float, ndmin=dimensions))
     except ValueError:
         raise InputError(f"{values} must be numbers, as many for one input as for another.") from None

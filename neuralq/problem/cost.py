@@ -88,13 +88,9 @@ class Cost(nn.Module):
             )
 
     def _unwrapped(self, x: Tensor, u: Tensor) -> Tensor:
-        shape = (
-            torch.broadcast_shapes(x.shape[:-1], u.shape[:-1])
-            if x.shape[:-1] != u.shape[:-1]
-            else x.shape[:-1]
-        )
         if self.problem.Q is not None:
             return ((x @ self.Q) * x).sum(-1) + ((u @ self.R) * u).sum(-1)
+        shape = torch.broadcast_tensors(x[..., 0], u[..., 0])[0].shape
         x, u = x.expand(*shape, -1), u.expand(*shape, -1)
         if self.formula is not None:
             return self.formula(self.states + self.inputs, torch.cat([x, u], -1))

@@ -44,7 +44,7 @@ class Basis(nn.Module):
         return slice(0, size), slice(0, size), slice(0, size)
 
     def calibrate(self, x: Tensor, domain: Domain) -> None:
-        if self.raw(x[:1], domain).shape[-1] <= _MOST_WHITENED:
+        if self.raw(x[:2], domain).shape[-1] <= _MOST_WHITENED:
             self.mixing = _whitening(self.raw(x[thin(len(x), 4096)], domain), 1e-9)
 
     def weight(self, x: Tensor, domain: Domain) -> Tensor | None:

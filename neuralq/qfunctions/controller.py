@@ -79,7 +79,10 @@ class Controller:
         """Whether the data reached this measurement. Call it before acting on the measurement."""
         y = self._tensor(measurement, self.measurements)
         with torch.inference_mode():
-            x = self._feedback.state(y, self._recall(y, None)) if self._remembers else y
+            x = y
+            if self._remembers:
+                running = self._memory is not None and self._memory.shape[:-2] == y.shape[:-1]
+                x = self._feedback.state(y, self._recall(y, None) if running else self._feedback.at_rest(y))
             covered = self._feedback.q.domain.covers(x).numpy()
         return covered if covered.ndim else bool(covered)
 
@@ -96,7 +99,7 @@ class Controller:
         return memory
 
     def _tensor(self, values: Any, names: list[str]) -> Tensor:
-        array = np.array(values, dtype=self._dtype, ndmin=1)
+        array = np.array(np.asarray(values), dtype=self._dtype, ndmin=1)
         if array.shape[-1] != len(names):
             raise InputError(f"Got shape {array.shape}, but its last dimension must hold {', '.join(names)}.")
         if not math.isfinite(array.sum()):

@@ -40,6 +40,7 @@ class Domain(nn.Module):
     cost_scale: Tensor
     value_scale: Tensor
     floor: Tensor
+    margin: Tensor
     ceiling: Tensor
     least_curvature: Tensor
     low: Tensor
@@ -101,6 +102,11 @@ class Domain(nn.Module):
     def rate(self) -> float:
         """Standard deviations that the logged state moves in a unit of time."""
         return 0.5 / (self.pace * self.period)
+
+    @property
+    def lowest(self) -> Tensor:
+        """Where learning stops J from falling. At the floor itself, that would flatten J around the goal."""
+        return self.floor - self.margin * self.value_scale
 
     def dependence(self, x: Tensor, F: Tensor, S: Tensor | None, convex: bool = False) -> Dependence:
         """H as a function of the input. `convex` promises that S is positive semidefinite."""
@@ -168,7 +174,9 @@ class Domain(nn.Module):
             least = torch.minimum(least, trapezoid * self._goal_cost())
         elif least > 0:  # cheaper states may lie unseen, but a cost that keeps its sign is taken to go on so
             least = torch.zeros_like(least)
+        self.margin = torch.ones_like(least)
         if steps.rows.terminal is not None and steps.rows.terminal.any():
+            self.margin = torch.zeros_like(least)  # J's level then matters, and may truly be flat
             least, most = least.clamp(max=0), most.clamp(min=0)
         if not self.problem.discount:
             self.floor, self.ceiling = torch.zeros_like(least), torch.full_like(least, math.inf)

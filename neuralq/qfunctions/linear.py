@@ -54,7 +54,7 @@ class LinearQ(QFunction):
         """Size the weights to the calibrated basis, and set them to zero."""
         domain = self.domain
         with torch.no_grad():
-            size = self.features(domain.scaling.centre[None]).shape[-1]
+            size = self.features(domain.scaling.centre.expand(2, -1)).shape[-1]
         self.value_part, self.gain_part, self.curvature_part = self.basis.parts(size)
         # A tied basis is exactly the user's terms, so it has no constant.
         self.level_part = slice(int(self.tied and not self.basis.scaled), self.value_part.stop)

@@ -1,0 +1,36 @@
+"""Measures the parts named on the command line, or all, and rewrites their tables in docs/performance.md."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+# One thread for every library, set before any of them loads.
+os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+ROOT = Path(__file__).parents[1]
+os.environ |= {"JAX_COMPILATION_CACHE_DIR": str(ROOT / "runs/bench/jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+import exact  # noqa: E402
+import speed  # noqa: E402
+import verdicts  # noqa: E402
+import versus  # noqa: E402
+
+PARTS = {
+    "pendulum": versus.pendulum,
+    "samples": versus.pendulum_samples,
+    "cart-pole": versus.cart_pole,
+    "larger": versus.larger,
+    "exact": exact.run,
+    "verdicts": verdicts.run,
+    "speed": speed.run,
+}
+
+for name in sys.argv[1:] or PARTS:
+    lines = []
+    for line in PARTS[name]():
+        print(line, flush=True)
+        lines.append(line)
+    page = ROOT / "docs/performance.md"
+    before, _, after = re.split(f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page.read_text(encoding="utf-8"))
+    page.write_text(before + "\n".join(lines) + "\n" + after, encoding="utf-8")
