@@ -64,12 +64,18 @@ def closed_loop_costs(plant, gains):
     n = len(gains)
     K = np.diag(gains[:, 0]) + gains[:, 1:] / n
     gaps, A, B = np.eye(n) - 1 / n, np.diag(plant.a), np.diag(plant.b)
-    return [reference.linear_cost(A, B, np.outer(gap, gap), np.diag(unit), 0.1, K) for gap, unit in zip(gaps, np.eye(n), strict=True)]
+    return [
+        reference.linear_cost(A, B, np.outer(gap, gap), np.diag(unit), 0.1, K)
+        for gap, unit in zip(gaps, np.eye(n), strict=True)
+    ]
 
 
 def figure_for_example_c():
     plant, _, result, times, gains = learn("paper_c")
-    limit, figure = reference.mean_field_gains(plant.a, plant.b, 0.1), Figure(figsize=(10, 3.5), layout="constrained")
+    limit, figure = (
+        reference.mean_field_gains(plant.a, plant.b, 0.1),
+        Figure(figsize=(10, 3.5), layout="constrained"),
+    )
     for axes, agent in zip(figure.subplots(1, 2), [3, 4], strict=True):
         axes.plot(times, gains[:, agent, 0], label=["$k_x$", "$k_z$"])
         axes.hlines(limit[agent], 0, times[-1], "k", "--")
@@ -85,7 +91,11 @@ def figure_for_example_c():
 
 if __name__ == "__main__":
     OUT.mkdir(parents=True, exist_ok=True)
-    figures = [*map(figure_for_example_a, ["paper_a_small", "paper_a_large"]), figure_for_example_b(), figure_for_example_c()]
+    figures = [
+        *map(figure_for_example_a, ["paper_a_small", "paper_a_large"]),
+        figure_for_example_b(),
+        figure_for_example_c(),
+    ]
     for number, figure in enumerate(figures, 1):
         figure.savefig(OUT / f"figure_{number}.png", dpi=110)
     print(f"Figures 1 to 4 are in {OUT.relative_to(ROOT)}.")

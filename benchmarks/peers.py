@@ -66,9 +66,7 @@ def d3rlpy_sac(seed):
 
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
     d3rlpy.seed(seed)
-    observations, torques, rewards = (
-        each.reshape(5000, -1).astype("f") for each in tasks.torque_log(5000, seed)
-    )
+    observations, torques, rewards = (each.reshape(5000, -1).astype("f") for each in tasks.torque_log(5000, seed))
     ends = np.arange(5000) % 200 == 199
     data = d3rlpy.dataset.MDPDataset(observations, torques, rewards, 0 * ends, timeouts=ends)
     layers = d3rlpy.models.VectorEncoderFactory([64, 64])

@@ -9,7 +9,10 @@ from pathlib import Path
 os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
 ROOT = Path(__file__).parents[1]
-os.environ |= {"JAX_COMPILATION_CACHE_DIR": str(ROOT / "runs/bench/jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+os.environ |= {
+    "JAX_COMPILATION_CACHE_DIR": str(ROOT / "runs/bench/jax"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
 
 import exact  # noqa: E402
 import speed  # noqa: E402

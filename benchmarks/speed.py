@@ -52,7 +52,9 @@ def large_linear(n=50, m=10, rows=30_000, period=0.02):
 
 
 def long_logs():
-    measure = "import resource, sys, neuralq.cli.app as cli\ntry: cli.app()\nfinally: print(resource.getrusage(0).ru_maxrss)"
+    measure = (
+        "import resource, sys, neuralq.cli.app as cli\ntry: cli.app()\nfinally: print(resource.getrusage(0).ru_maxrss)"
+    )
     config = '[log]\nfiles = "{}"\nperiod = 0.05\nstates = ["x1", "x2"]\ninputs = ["u"]\n'
     config += '[problem]\ncost = "x1**2 + x2**2 + u**2"\ndiscount = 0.1\n[q]\nkind = "{}"\n'
     system = scipy.signal.cont2discrete((Linear().A.numpy(), Linear().B.numpy(), np.eye(2), np.zeros((2, 1))), 0.05)
@@ -71,7 +73,17 @@ for rows in (10**6, 10**7):
             for rows in (10**6, 10**7):
                 Path(folder, "job.toml").write_text(config.format(f"{rows}.csv", kind))
                 # A shell in between, because a child's peak memory starts from its parent's.
-                command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", measure, "train", "job.toml"]
+                command = [
+                    "sh",
+                    "-c",
+                    '"$@"; exit $?',
+                    "sh",
+                    sys.executable,
+                    "-c",
+                    measure,
+                    "train",
+                    "job.toml",
+                ]
                 began = time.perf_counter()
                 output = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
                 figures.append((time.perf_counter() - began, int(output.split()[-1]) / 1024))
@@ -89,7 +101,9 @@ def many_agents(count=10_000):
     plant = Agents(random.uniform(-0.1, -0.03, count), random.choice([-1, 1], count) * random.uniform(0.5, 1.2, count))
     # One slow probe is common to all, or the mass would not move.
     frequencies = np.c_[random.uniform(0.3, 2, (count, 2)), np.full(count, 0.11)]
-    data = plant.views(nq.simulate(plant, nq.Sinusoids(frequencies, np.sign(plant.b)), duration=100, period=0.2, tolerance=1e-6))
+    data = plant.views(
+        nq.simulate(plant, nq.Sinusoids(frequencies, np.sign(plant.b)), duration=100, period=0.2, tolerance=1e-6)
+    )
     problem, rows = nq.Problem("(x - z)**2 + u**2", discount=0.1), data.excerpt()
     together = nq.fit(problem, data)
 
@@ -130,7 +144,9 @@ def simulation(count=1000):
     exact = loop(1e-12, starts[:20])
     error = np.abs(next(batch().chunks()).states[: 20 * 101].reshape(exact.shape).numpy() - exact).max()
     # The loosest tolerance at which SciPy is as accurate.
-    tolerance = next(each for each in 10 ** -np.arange(6, 12, 0.25) if np.abs(loop(each, starts[:20]) - exact).max() <= error)
+    tolerance = next(
+        each for each in 10 ** -np.arange(6, 12, 0.25) if np.abs(loop(each, starts[:20]) - exact).max() <= error
+    )
     mine, theirs = seconds(batch), seconds(lambda: loop(tolerance), 1)
     yield (
         "1,000 pendulum trajectories of 5 s",
@@ -146,7 +162,12 @@ def filtering(rows=100_000):
     floor = seconds(lambda: scipy.signal.lfilter([0.005, 0.005], [1, -0.99], by_channel), 5)
     for name, clock in [("even", {"period": 0.01}), ("uneven", {"time": uneven})]:
         mine = seconds(lambda clock=clock: nq.ResolventFilter(1.0)(y, **clock), 5)
-        yield f"Filter, 100,000 rows x 100 channels, {name} steps", f"{1e3 * mine:.0f} ms", f"`lfilter`, even steps: {1e3 * floor:.0f} ms", f"{mine / floor:.1f}x the time"
+        yield (
+            f"Filter, 100,000 rows x 100 channels, {name} steps",
+            f"{1e3 * mine:.0f} ms",
+            f"`lfilter`, even steps: {1e3 * floor:.0f} ms",
+            f"{mine / floor:.1f}x the time",
+        )
 
 
 def online():
@@ -176,7 +197,12 @@ def latency():
     kinds = {"quadratic": nq.LinearQ(tasks.SWING_UP, data), "RBF": nq.LinearQ(tasks.SWING_UP, data, nq.RBF())}
     for kind, q in (kinds | {"MLP": nq.MLP(tasks.SWING_UP, data)}).items():
         mine = seconds(lambda controller=q.controller(): controller(x), 7, 500)  # noqa: B008
-        yield f"`controller(x)`, {kind}", f"{1e6 * mine:.0f} µs", f"Stable-Baselines3's `predict`: {1e6 * theirs:.0f} µs", f"{theirs / mine:.1f}x faster"
+        yield (
+            f"`controller(x)`, {kind}",
+            f"{1e6 * mine:.0f} µs",
+            f"Stable-Baselines3's `predict`: {1e6 * theirs:.0f} µs",
+            f"{theirs / mine:.1f}x faster",
+        )
 
 
 def start_up():
@@ -184,7 +210,12 @@ def start_up():
         return seconds(lambda: subprocess.run([sys.executable, *arguments], capture_output=True))
 
     floor, error = command("-c", "import torch"), command("-m", "neuralq", "train", "pyproject.toml")
-    yield "`neuralq --help`; a config error", f"{command('-m', 'neuralq', '--help'):.2f} s; {error:.2f} s", f"`import torch`: {floor:.2f} s", "torch is not imported"
+    yield (
+        "`neuralq --help`; a config error",
+        f"{command('-m', 'neuralq', '--help'):.2f} s; {error:.2f} s",
+        f"`import torch`: {floor:.2f} s",
+        "torch is not imported",
+    )
 
 
 def run():

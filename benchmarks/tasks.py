@@ -25,9 +25,7 @@ class PlantEnv(gymnasium.Env):
     def __init__(self):
         self.dt = self.plant.period
         self.low, self.high = np.array(list(self.plant.limits.values())).T
-        self.observation_space = gymnasium.spaces.Box(
-            -np.inf, np.inf, self.observe(self.starts()[0]).shape, np.float64
-        )
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self.observe(self.starts()[0]).shape, np.float64)
         self.action_space = gymnasium.spaces.Box(-1, 1, self.low.shape, np.float32)
 
     def starts(self):

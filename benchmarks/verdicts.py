@@ -69,11 +69,7 @@ def linear_case(random, flaw):
     unstable = random.random() < 0.4 and not flaw
     A -= (np.linalg.eigvals(A).real.max() + (-0.3 if unstable else random.uniform(0.2, 1))) * np.eye(n)
     under_feedback = unstable or flaw == "feedback only"
-    K = (
-        reference.sampled_riccati(A, B, np.eye(n), np.eye(m), 0, PERIOD)[0]
-        if under_feedback
-        else np.zeros((m, n))
-    )
+    K = reference.sampled_riccati(A, B, np.eye(n), np.eye(m), 0, PERIOD)[0] if under_feedback else np.zeros((m, n))
     return Case(lambda x, u: x @ A.T + u @ B.T, n, m, K, 10 ** random.uniform(-1.5, 0), matrices=(A, B))
 
 
@@ -132,18 +128,14 @@ def study(seed):
     except nq.Rejected as rejection:
         return grade, case, rejection.result, None, []
     starts = random.choice(x.reshape(-1, case.n), 200)
-    learned, logged = (
-        case.cost(*case.run(starts, 300, seed + 7, act)[::2]) for act in (result.q.controller(), None)
-    )
+    learned, logged = (case.cost(*case.run(starts, 300, seed + 7, act)[::2]) for act in (result.q.controller(), None))
     covered = []
     if case.matrices and result.gain is not None and not flaw:
         setting = (*case.matrices, problem.Q, problem.R, DISCOUNT)
         learned += np.inf if np.isinf(reference.linear_cost(*setting, result.gain, PERIOD)) else 0
         if case.process or case.sensor > 0.01:  # with less noise, the error is the quadrature's
             exact = reference.sampled_riccati(*setting, PERIOD)[0]
-            covered = (
-                ((result.gain_interval[0] <= exact) & (exact <= result.gain_interval[1])).ravel().tolist()
-            )
+            covered = ((result.gain_interval[0] <= exact) & (exact <= result.gain_interval[1])).ravel().tolist()
     return grade, case, result, learned / logged, covered
 
 
@@ -169,4 +161,4 @@ def run(first=1000, count=200):
     yield "| Logs | Count | Accepted | Worst accepted cost, over the logged cost |\n|---|---|---|---|"
     for key in sorted(total, reverse=True):
         yield f"| {key} | {total[key]} | {accepted[key]} | {f'{worst[key]:.3f}' if key in worst else ''} |"
-    yield f"\nThe 95 % intervals covered {np.mean(covered):.1%} of {len(covered)} true gains of accepted noisy linear logs."
+    yield f"\nThe 95 % intervals covered {np.mean(covered):.1%} of {len(covered)} true gains in noisy linear logs."

@@ -20,12 +20,19 @@ def row(name, samples, runs, target):
     """`runs` holds (seconds, score) for each seed."""
     seconds, scores = np.array(runs, dtype=float).T
     clock = "" if np.isnan(seconds).all() else f"{np.median(seconds):.3g}"
-    return f"| {name} | {samples:,} | {len(runs)} | {np.median(scores):.1f} | {scores.min():.1f} | {(scores >= target).sum()} | {clock} |"
+    figures = f"{np.median(scores):.1f} | {scores.min():.1f} | {(scores >= target).sum()}"
+    return f"| {name} | {samples:,} | {len(runs)} | {figures} | {clock} |"
 
 
 def from_log(samples, seed, **options):
     observations, torques, _ = tasks.torque_log(samples, seed)
-    data = nq.Recording.from_arrays(tasks.angle_and_speed(observations), torques, period=0.05, states=["angle", "speed"], inputs=["torque"])
+    data = nq.Recording.from_arrays(
+        tasks.angle_and_speed(observations),
+        torques,
+        period=0.05,
+        states=["angle", "speed"],
+        inputs=["torque"],
+    )
     try:
         result = nq.fit(tasks.SWING_UP, data, seed=seed, **options)
     except nq.Rejected as rejection:  # with no controller, nothing is done
@@ -50,7 +57,12 @@ def until_target(curve):
 
 def pendulum():
     """Timed: run it on a quiet machine."""
-    from_log(1000, 0), from_log(1000, 0, make_q=nq.MLP), next(iter(peers.d3rlpy_sac(0))), list(peers.sbx(0))  # warm caches
+    (
+        from_log(1000, 0),
+        from_log(1000, 0, make_q=nq.MLP),
+        next(iter(peers.d3rlpy_sac(0))),
+        list(peers.sbx(0)),
+    )  # warm caches
     mine = {
         "neuralq from a log": (5000, [from_log(5000, seed) for seed in SEEDS]),
         "neuralq from a log, MLP": (5000, [from_log(5000, seed, make_q=nq.MLP) for seed in SEEDS]),
@@ -68,8 +80,8 @@ def pendulum():
     default, network, _ = (np.median([seconds for seconds, _ in runs]) for _, runs in mine.values())
     sbx, d3rlpy, sb3 = (np.median(each[:, 1]) for each in ends.values())
     yield (
-        f"\nFrom a log, the default is {sbx / default:.1f} times as fast as SBX and {sb3 / default:.0f} times as fast as "
-        f"Stable-Baselines3, and the MLP {d3rlpy / network:.1f} times as fast as d3rlpy."
+        f"\nFrom a log, the default is {sbx / default:.1f} times as fast as SBX and {sb3 / default:.0f} times "
+        f"as fast as Stable-Baselines3, and the MLP {d3rlpy / network:.1f} times as fast as d3rlpy."
     )
     _draw(mine, theirs)
 
@@ -79,7 +91,12 @@ def pendulum_samples():
     yield row("From a log", 2000, [from_log(2000, seed) for seed in SEEDS], TARGET)
     yield row("From a log", 20_000, [from_log(20_000, seed) for seed in SEEDS[:7]], TARGET)
     for loss in ("bellman", "bell-lp"):
-        yield row(f"From a log, MLP, `{loss}`", 20_000, [from_log(20_000, seed, make_q=nq.MLP, loss=loss) for seed in SEEDS[:3]], TARGET)
+        yield row(
+            f"From a log, MLP, `{loss}`",
+            20_000,
+            [from_log(20_000, seed, make_q=nq.MLP, loss=loss) for seed in SEEDS[:3]],
+            TARGET,
+        )
     yield row("In rounds", 1000, [in_rounds("Pendulum-v1", 1000, seed) for seed in SEEDS], TARGET)
 
 
@@ -94,11 +111,17 @@ def cart_pole():
 
 
 def larger():
-    yield "| Task | neuralq: samples | Its return for each seed | SAC: samples | Its return | Saturated LQR |\n|---|---|---|---|---|---|"
-    for task, mine, theirs in [("quadrotor", 30_000, 30_000), ("Reacher-v5", 25_000, 50_000), ("InvertedPendulum-v5", 25_000, 50_000)]:
+    yield "| Task | neuralq: samples | Its return for each seed | SAC: samples | Its return | Saturated LQR |"
+    yield "|---|---|---|---|---|---|"
+    for task, mine, theirs in [
+        ("quadrotor", 30_000, 30_000),
+        ("Reacher-v5", 25_000, 50_000),
+        ("InvertedPendulum-v5", 25_000, 50_000),
+    ]:
         scores = ", ".join(f"{in_rounds(task, mine, seed)[1]:.4g}" for seed in SEEDS[:3])
         lqr = f"{_quadrotor_lqr():.4g}" if task == "quadrotor" else ""
-        yield f"| {task} | {mine:,} | {scores} | {theirs:,} | {peers.sac_scores(task, theirs, SEEDS[0])[-1][1]:.4g} | {lqr} |"
+        sac = peers.sac_scores(task, theirs, SEEDS[0])[-1][1]
+        yield f"| {task} | {mine:,} | {scores} | {theirs:,} | {sac:.4g} | {lqr} |"
 
 
 def _quadrotor_lqr():

@@ -15,9 +15,7 @@ def riccati(A: Any, B: Any, Q: Any, R: Any, discount: float = 0.0) -> tuple[np.n
     return np.linalg.solve(R, B.T @ P), P
 
 
-def sampled_riccati(
-    A: Any, B: Any, Q: Any, R: Any, discount: float, period: float
-) -> tuple[np.ndarray, np.ndarray]:
+def sampled_riccati(A: Any, B: Any, Q: Any, R: Any, discount: float, period: float) -> tuple[np.ndarray, np.ndarray]:
     """The same for an input that is held for each period, with the cost integrated exactly."""
     F, G, W = _sampled(A, B, Q, R, discount, period)
     n = len(F)
@@ -25,9 +23,7 @@ def sampled_riccati(
     return np.linalg.solve(W[n:, n:] + G.T @ P @ G, G.T @ P @ F + W[n:, :n]), P
 
 
-def linear_cost(
-    A: Any, B: Any, Q: Any, R: Any, discount: float, K: Any, period: float | None = None
-) -> float:
+def linear_cost(A: Any, B: Any, Q: Any, R: Any, discount: float, K: Any, period: float | None = None) -> float:
     """The mean cost of u = -Kx, held for `period` if given, from a standard normal state. May be infinite."""
     A, B, Q, R, K = _matrices(A, B, Q, R, K)
     if period is None:
@@ -64,9 +60,7 @@ def mean_field_gains(a: Any, b: Any, discount: float) -> np.ndarray:
     return np.stack([b * P, -b / (discount - a + b**2 * P)], -1)
 
 
-def value_iteration(
-    transitions: np.ndarray, costs: np.ndarray, factor: float
-) -> tuple[np.ndarray, np.ndarray]:
+def value_iteration(transitions: np.ndarray, costs: np.ndarray, factor: float) -> tuple[np.ndarray, np.ndarray]:
     """J and the best input of a chain with `transitions[u, x, next]` and expected step costs `costs[u, x]`."""
     value = np.zeros(costs.shape[1])
     for _ in range(int(np.log(1e-13) / np.log(factor)) + 1):
@@ -84,9 +78,7 @@ def _sampled(A: Any, B: Any, Q: Any, R: Any, discount: float, period: float) -> 
     A, B, Q, R = _matrices(A, B, Q, R)
     n, size = len(A), len(A) + len(R)
     joint = np.block([[A, B], [np.zeros((size - n, size))]]) - discount / 2 * np.eye(size)
-    block = scipy.linalg.expm(
-        period * np.block([[-joint.T, scipy.linalg.block_diag(Q, R)], [0 * joint, joint]])
-    )
+    block = scipy.linalg.expm(period * np.block([[-joint.T, scipy.linalg.block_diag(Q, R)], [0 * joint, joint]]))
     flow = block[size:, size:]
     W = flow.T @ block[:size, size:]
     return flow[:n, :n], flow[:n, n:], (W + W.T) / 2

@@ -109,7 +109,5 @@ def swing_cost(q):
 
 
 def write_csv(path, x, u, period=0.05, header="t,x1,x2,u"):
-    np.savetxt(
-        path, np.column_stack([period * np.arange(len(x)), x, u]), delimiter=",", header=header, comments=""
-    )
+    np.savetxt(path, np.column_stack([period * np.arange(len(x)), x, u]), delimiter=",", header=header, comments="")
     return path

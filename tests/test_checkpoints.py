@@ -40,9 +40,7 @@ def test_onnxruntime_runs_the_whole_controller(name, tmp_path, rng):
     session, controller = onnxruntime.InferenceSession(tmp_path / "q.onnx"), q.controller()
     state = {each.name: np.zeros((7, each.shape[1]), "f") for each in session.get_inputs()[1:]}
     for _ in range(5):
-        y = (rng.normal(size=(7, len(controller.measurements))) * (4 if q.problem.angles else 0.1)).astype(
-            "f"
-        )
+        y = (rng.normal(size=(7, len(controller.measurements))) * (4 if q.problem.angles else 0.1)).astype("f")
         u, *after = session.run(None, {"measurement": y} | state)
         state = dict(zip(state, after, strict=True))
         np.testing.assert_allclose(u, controller(y), rtol=1e-3, atol=1e-4)
@@ -147,7 +145,8 @@ import sys, neuralq
 assert "torch" not in sys.modules
 import torch, numpy, matplotlib
 def state():
-    return torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(), numpy.geterr(), list(dict.items(matplotlib.rcParams))
+    settings = numpy.geterr(), list(dict.items(matplotlib.rcParams))
+    return torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist(), settings
 before = state()
 from neuralq import *
 assert fit and state() == before and "matplotlib.pyplot" not in sys.modules and "neuralq.reference" not in sys.modules

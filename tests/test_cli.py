@@ -49,9 +49,7 @@ def summary(path):
 
 def curves(path):
     events = EventAccumulator(str(path), size_guidance={"scalars": 0}).Reload()
-    return {
-        tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]
-    }
+    return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
 def test_a_csv_of_example_iv_b_gives_the_riccati_gain_and_a_full_run_folder(folder, smooth_log):
@@ -83,16 +81,12 @@ def test_a_run_never_overwrites_another(folder):
     assert "never overwrites" in run("train", "job.toml", "--out", "runs/job", code=2)
     assert "never overwrites" in run("train", "job.toml", "--out", ".", "--resume", code=2)
     assert "already finished" in run("train", "job.toml", "--out", "runs/job", "--resume")
-    assert "problem.discount was 0.1" in train(
-        folder, LOG + PROBLEM.replace("0.1", "0.2"), "--resume", code=2
-    )
+    assert "problem.discount was 0.1" in train(folder, LOG + PROBLEM.replace("0.1", "0.2"), "--resume", code=2)
     assert (folder / "runs/job/q.safetensors").stat().st_mtime_ns == before
 
 
 def test_a_rejection_saves_no_controller(folder):
-    assert "only covers x1" in train(
-        folder, LOG + PROBLEM.replace("x1**2", "(x1 - 9)**2"), "--out", "out", code=3
-    )
+    assert "only covers x1" in train(folder, LOG + PROBLEM.replace("x1**2", "(x1 - 9)**2"), "--out", "out", code=3)
     assert summary(folder / "out")["verdict"] == "rejected"
     assert not (folder / "out/q.safetensors").exists()
     run("train", "job.toml", "--out", "out", "--resume", code=3)
@@ -146,9 +140,7 @@ def test_init_writes_a_config_that_trains(folder):
 
 def test_the_example_configs_are_valid(folder):
     run("examples", "copied")
-    assert len([read_config(path) for path in (folder / "copied").iterdir()]) == len(
-        list((ROOT / "configs").iterdir())
-    )
+    assert len([read_config(path) for path in (folder / "copied").iterdir()]) == len(list((ROOT / "configs").iterdir()))
 
 
 def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
@@ -198,8 +190,7 @@ def test_a_stopped_run_resumes_bit_for_bit_with_one_curve(folder, monkeypatch, t
         parts = folder / "parts" / whole.relative_to(folder / "whole")
         assert whole.read_bytes() == parts.read_bytes()
         losses = [
-            {tag: curve for tag, curve in curves(each.parent).items() if "loss" in tag}
-            for each in (whole, parts)
+            {tag: curve for tag, curve in curves(each.parent).items() if "loss" in tag} for each in (whole, parts)
         ]
         assert losses[0] == losses[1] != {}
 

@@ -23,9 +23,7 @@ def test_chunks_give_the_same_output_as_the_whole(cuts, beta, hold, even):
     def run(cuts):
         resolvent = nq.ResolventFilter(beta, hold=hold)
         parts = zip(y.tensor_split(cuts, 1), time.tensor_split(cuts), starts.tensor_split(cuts), strict=True)
-        return torch.cat(
-            [resolvent(a, **{"period": 0.03} if even else {"time": t}, starts=s) for a, t, s in parts], 1
-        )
+        return torch.cat([resolvent(a, **{"period": 0.03} if even else {"time": t}, starts=s) for a, t, s in parts], 1)
 
     torch.testing.assert_close(run(sorted(cuts)), run([]), rtol=1e-9, atol=1e-11)
 
@@ -40,9 +38,7 @@ def test_a_ramp_is_filtered_exactly_on_uneven_steps(beta, rng):
 def test_a_held_signal_matches_scipy(rng):
     y, decay = rng.normal(size=(1000, 4)), np.exp(-0.2)
     exact = scipy.signal.lfilter([0, (1 - decay) / 2], [1, -decay], y, axis=0)
-    np.testing.assert_allclose(
-        nq.ResolventFilter(2, hold=True)(torch.tensor(y), period=0.1), exact, atol=1e-13
-    )
+    np.testing.assert_allclose(nq.ResolventFilter(2, hold=True)(torch.tensor(y), period=0.1), exact, atol=1e-13)
 
 
 def test_its_state_is_saved_and_gradients_flow(rng):

@@ -53,12 +53,10 @@ def test_h_is_the_hamiltonian_at_the_costate(smooth_q, rng):
 
 def test_the_error_of_a_smooth_log_falls_with_the_fourth_power_of_the_period():
     logs = (
-        nq.simulate(IV_B, PROBE, duration=40, period=period, start=[0, 0], tolerance=1e-10)
-        for period in (0.16, 0.08)
+        nq.simulate(IV_B, PROBE, duration=40, period=period, start=[0, 0], tolerance=1e-10) for period in (0.16, 0.08)
     )
     coarse, fine = (
-        relative(nq.fit(IV_B_PROBLEM, data).gain, reference.riccati(A, B, np.eye(2), 1, 0.1)[0])
-        for data in logs
+        relative(nq.fit(IV_B_PROBLEM, data).gain, reference.riccati(A, B, np.eye(2), 1, 0.1)[0]) for data in logs
     )
     assert 12 < coarse / fine < 22
 
@@ -144,9 +142,7 @@ def test_the_convex_losses_are_convex(smooth_log, loss):
 
     def at(weights, loss=loss):
         torch.nn.utils.vector_to_parameters(weights, q.parameters())
-        return float(
-            loss(q, 10)(windows).detach() if loss is not nq.BellmanLoss else loss(q)(windows).detach()
-        )
+        return float(loss(q, 10)(windows).detach() if loss is not nq.BellmanLoss else loss(q)(windows).detach())
 
     count = sum(each.numel() for each in q.parameters())
     for a, b in torch.randn(100, 2, count, dtype=torch.float64, generator=generator):
@@ -155,8 +151,7 @@ def test_the_convex_losses_are_convex(smooth_log, loss):
 
 def test_the_bias_of_the_penalty_falls_as_one_over_kappa(smooth_log):
     fits = (
-        nq.fit(nq.LinearQ(IV_B_PROBLEM, smooth_log), smooth_log, loss="bell-lp", kappa=kappa)
-        for kappa in (1e4, 1e5)
+        nq.fit(nq.LinearQ(IV_B_PROBLEM, smooth_log), smooth_log, loss="bell-lp", kappa=kappa) for kappa in (1e4, 1e5)
     )
     low, high = (relative(result.gain, IV_B_GAIN) for result in fits)
     assert low / high == pytest.approx(10, rel=0.2)

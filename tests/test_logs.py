@@ -22,9 +22,7 @@ COLUMNS = {"time": "Time", "states": {"x1": "Angle (°)", "x2": "speed"}, "input
 
 def assert_clean(data):
     rows = data.excerpt()
-    np.testing.assert_allclose(
-        torch.column_stack([rows.states, rows.inputs]), np.c_[X, U], rtol=1e-12, atol=1e-15
-    )
+    np.testing.assert_allclose(torch.column_stack([rows.states, rows.inputs]), np.c_[X, U], rtol=1e-12, atol=1e-15)
     np.testing.assert_allclose(rows.time, TIME, atol=1e-6)
     assert rows.starts.sum() == 1
 
@@ -42,10 +40,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(
     tmp_path_factory, separator, comma, encoding, newline, title, extras, clock
 ):
     frame = FRAME.assign(Time=TIME + 1.7e9 * (clock != "seconds"))
-    cells = [
-        [repr(value).replace(".", "," if comma else ".") for value in row]
-        for row in frame.to_numpy().tolist()
-    ]
+    cells = [[repr(value).replace(".", "," if comma else ".") for value in row] for row in frame.to_numpy().tolist()]
     if clock in ("iso", "local"):
         stamps = pd.Timestamp("2024-03-05 23:59:00") + pd.to_timedelta(np.arange(40) * 50, "ms")
         for row, stamp in zip(cells, stamps, strict=True):
@@ -59,9 +54,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(
     quoting = csv.QUOTE_ALL if "quoted" in extras else csv.QUOTE_MINIMAL
     csv.writer(text, delimiter=separator, lineterminator="\n", quoting=quoting).writerows(rows)
     path = tmp_path_factory.mktemp("logs") / "log.csv"
-    path.write_text(
-        title + "# " * ("comment" in extras) + text.getvalue(), encoding=encoding, newline=newline
-    )
+    path.write_text(title + "# " * ("comment" in extras) + text.getvalue(), encoding=encoding, newline=newline)
     assert_clean(nq.read_log(path, **COLUMNS))
 
 
@@ -129,9 +122,7 @@ def test_gaps_empty_cells_and_repeats_are_cut_and_reported():
     result = nq.fit(UNIT_COST, nq.Recording.from_arrays(x[kept], u[kept], time=0.05 * kept))
     assert relative(result.gain, exact) < 1e-8
     assert result.samples == 1000 - 61 - 2
-    assert all(
-        words in " ".join(result.notes) for words in ["2 rows with an empty", "gaps in time", "1 repeated"]
-    )
+    assert all(words in " ".join(result.notes) for words in ["2 rows with an empty", "gaps in time", "1 repeated"])
 
 
 def test_files_and_labels_keep_trajectories_apart(tmp_path):
@@ -155,9 +146,7 @@ def test_a_log_streamed_from_disk_gives_the_same_answer(tmp_path, monkeypatch, p
     def gain():
         measured = {"outputs": ["x1"]} if partial else {"states": ["x1", "x2"]}
         data = nq.read_log(path, time="t", inputs=["u"], **measured)
-        q = nq.LinearQ(
-            nq.Problem("x1**2 + u**2", discount=0.1), data, history=nq.History(3, 3, 2) if partial else None
-        )
+        q = nq.LinearQ(nq.Problem("x1**2 + u**2", discount=0.1), data, history=nq.History(3, 3, 2) if partial else None)
         return nq.fit(q, data).gain
 
     whole = gain()

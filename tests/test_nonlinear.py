@@ -33,9 +33,7 @@ def test_units_and_wrapping_change_nothing(log, make_q, solver, tolerance):
     rows = log.excerpt()
     x, u = rows.states.reshape(25, -1, 2), rows.inputs.reshape(25, -1, 1)
     scaled = torch.stack([torch.atan2(x[..., 0].sin(), x[..., 0].cos()), 1e3 * x[..., 1] + 77], -1)
-    other = nq.Recording.from_arrays(
-        scaled, 1e-2 * u, period=50, states=["angle", "speed"], inputs=["torque"]
-    )
+    other = nq.Recording.from_arrays(scaled, 1e-2 * u, period=50, states=["angle", "speed"], inputs=["torque"])
     cost = "1e4*(wrap(angle)**2 + 0.1*((speed - 77)/1e3)**2 + 0.001*(100*torque)**2)"
     problem = nq.Problem(cost, discount=3e-4, angles=["angle"], limits={"torque": (-0.02, 0.02)})
 
@@ -101,9 +99,7 @@ def test_termination_is_shunned_or_sought_by_the_sign_of_the_reward(reward, make
     if reward > 0:
         assert lengths.min() == 60
         # Truncation is no termination, so staying is worth a reward for ever.
-        assert float(q.value(torch.zeros(1, 1))) == pytest.approx(
-            -1 / -np.expm1(-q.problem.discount), rel=0.15
-        )
+        assert float(q.value(torch.zeros(1, 1))) == pytest.approx(-1 / -np.expm1(-q.problem.discount), rel=0.15)
     else:
         assert lengths.mean() < 4.5
 

@@ -30,9 +30,7 @@ def cubic_log():
 
 @pytest.mark.parametrize(("amplitude", "theta"), [(0.2, (-0.058, 1.033)), (1.0, (-0.389, 1.308))])
 def test_example_iv_a_with_two_terms(amplitude, theta):
-    data = nq.simulate(
-        Cubic(), nq.Sinusoids([1, np.pi, np.e], amplitude), duration=1000, start=[0], tolerance=1e-5
-    )
+    data = nq.simulate(Cubic(), nq.Sinusoids([1, np.pi, np.e], amplitude), duration=1000, start=[0], tolerance=1e-5)
     for solver, tolerance in [("newton", 0.01), ("online", 0.03), (nq.Online(gain="scalar"), 0.12)]:
         q = nq.fit(two_terms(data), data, solver=solver, beta=0.1).q
         np.testing.assert_allclose(q.theta.detach(), theta, atol=tolerance, err_msg=str(solver))
@@ -46,9 +44,7 @@ def test_the_costate_is_pontryagins(cubic_log):
         return np.stack([-(x**3) - p, 0.1 * p - x + 3 * x**2 * p])
 
     time = np.linspace(0, 15, 200)
-    path = scipy.integrate.solve_bvp(
-        canonical, lambda a, b: [a[0] - 1.1, b[1]], time, np.zeros((2, 200)), tol=1e-8
-    )
+    path = scipy.integrate.solve_bvp(canonical, lambda a, b: [a[0] - 1.1, b[1]], time, np.zeros((2, 200)), tol=1e-8)
     x, p = path.sol(time)
     assert relative(q.costate(torch.tensor(x)[:, None])[:, 0], p) < 2e-3
     assert relative(reference.cubic_costate(0.1)(x), p) < 1e-5
@@ -65,9 +61,7 @@ def test_levenberg_marquardt_finishes_a_network_under_total_cost():
 
 def test_state_weighting_moves_the_accuracy_to_where_it_is_asked_for(cubic_log):
     def gain(weight):
-        return nq.fit(
-            nq.LinearQ(nq.Problem(IV_A.cost, discount=0.1, weight=weight), cubic_log), cubic_log
-        ).gain.item()
+        return nq.fit(nq.LinearQ(nq.Problem(IV_A.cost, discount=0.1, weight=weight), cubic_log), cubic_log).gain.item()
 
     exact = reference.cubic_costate(0.1)
     assert gain("exp(-100*x**2)") == pytest.approx(exact(0.01) / 0.01, rel=0.05)
@@ -79,9 +73,7 @@ def test_state_weighting_moves_the_accuracy_to_where_it_is_asked_for(cubic_log):
 def test_sdq_learns_the_gain_however_the_samples_are_grouped(smooth_log, beta, gain):
     rows = smooth_log.excerpt()
     x, u = rows.states.numpy(), rows.inputs.numpy()
-    one, many = (
-        nq.OnlineLearner(five_terms(smooth_log), beta=beta, solver=nq.Online(gain=gain)) for _ in range(2)
-    )
+    one, many = (nq.OnlineLearner(five_terms(smooth_log), beta=beta, solver=nq.Online(gain=gain)) for _ in range(2))
     for k in range(1000):
         one.update(x[k], u[k])
     for part in np.array_split(np.arange(1000), 7):
@@ -98,9 +90,7 @@ def test_sdq_learns_the_gain_however_the_samples_are_grouped(smooth_log, beta, g
 def test_a_finite_chain_agrees_with_value_iteration(rng):
     transitions, levels = rng.dirichlet(0.3 * np.ones(5), (3, 5)), np.arange(5.0)
     problem = nq.Problem("(x - 2)**2 + abs(sin(2*u))*x/4", discount=0.2, choices={"u": [0, 1, 2]})
-    data = nq.simulate(
-        MarkovChain(transitions), nq.RandomSteps(choices=[[0, 1, 2]]), duration=200, trajectories=1000
-    )
+    data = nq.simulate(MarkovChain(transitions), nq.RandomSteps(choices=[[0, 1, 2]]), duration=200, trajectories=1000)
     result = nq.fit(problem, data)
     rates = (levels - 2) ** 2 + np.abs(np.sin(2 * np.arange(3)))[:, None] * levels / 4
     costs = (rates + np.exp(-0.2) * np.einsum("uxy,uy->ux", transitions, rates)) / 2
@@ -132,7 +122,5 @@ def test_example_iv_c(agents, online):
 def test_a_batch_of_agents_learns_what_each_would_alone(agents):
     _, _, problem, data = agents
     rows = data.excerpt()
-    alone = nq.Recording.from_arrays(
-        rows.states[1], rows.inputs[1], time=rows.time, states=["x", "z"], hold=False
-    )
+    alone = nq.Recording.from_arrays(rows.states[1], rows.inputs[1], time=rows.time, states=["x", "z"], hold=False)
     assert relative(nq.fit(problem, data).gain[1], nq.fit(nq.LinearQ(problem, alone), alone).gain) < 1e-6

@@ -82,9 +82,7 @@ def test_the_box_minimiser_is_exact(size, batched, rng):
     found = (torch.vmap(minimise) if batched else minimise)(torch.tensor(slopes), torch.tensor(curvatures))
     for v, slope, curvature in zip(found, slopes, curvatures, strict=True):
         root = np.linalg.cholesky(curvature)
-        exact = scipy.optimize.lsq_linear(
-            root.T, -np.linalg.solve(root, slope), (lower, upper), "bvls", 1e-14
-        ).x
+        exact = scipy.optimize.lsq_linear(root.T, -np.linalg.solve(root, slope), (lower, upper), "bvls", 1e-14).x
         np.testing.assert_allclose(v, exact, atol=1e-7)
 
 

@@ -46,9 +46,7 @@ def test_a_held_input_drives_a_stiff_plant_accurately():
 
 @pytest.mark.parametrize("hold", [False, True])
 def test_a_diffusion_reaches_its_stationary_variance(hold):
-    data = nq.simulate(
-        Linear([[-1.0]], [[0.0]], noise=0.6), PROBE, duration=5, trajectories=600, start=[0], hold=hold
-    )
+    data = nq.simulate(Linear([[-1.0]], [[0.0]], noise=0.6), PROBE, duration=5, trajectories=600, start=[0], hold=hold)
     assert float(data.excerpt().states.reshape(600, -1)[:, 50:].var()) == pytest.approx(0.18, rel=0.1)
 
 
@@ -69,20 +67,14 @@ def test_the_mechanical_plants_conserve_energy_and_hover():
     angle, speed = nq.simulate(Pendulum(), still, duration=3).excerpt().states.T
     assert (speed**2 / 2 + 15 * angle.cos()).std() < 1e-3
     _, angle, speed, spin = nq.simulate(CartPole(), still, duration=3).excerpt().states.T
-    assert (
-        0.55 * speed**2 + 0.05 * speed * spin * angle.cos() + spin**2 / 60 + 0.49 * angle.cos()
-    ).std() < 1e-4
+    assert (0.55 * speed**2 + 0.05 * speed * spin * angle.cos() + spin**2 / 60 + 0.49 * angle.cos()).std() < 1e-4
     assert Quadrotor()(torch.zeros(1, 6), torch.full((1, 2), 2.4525)).abs().max() < 1e-6
 
 
 def test_python_control_gives_the_plant_and_closes_the_loop():
-    plant = control.ss(
-        A, B, np.eye(2), 0, inputs=["u"], states=["x1", "x2"], outputs=["x1", "x2"], name="plant"
-    )
+    plant = control.ss(A, B, np.eye(2), 0, inputs=["u"], states=["x1", "x2"], outputs=["x1", "x2"], name="plant")
     result = nq.fit(IV_B_PROBLEM, nq.simulate(plant, PROBE, duration=20, period=0.02))
-    loop = control.interconnect(
-        [plant, nq.to_control(result.q)], inplist=[], outlist=["x1"], check_unused=False
-    )
+    loop = control.interconnect([plant, nq.to_control(result.q)], inplist=[], outlist=["x1"], check_unused=False)
     response = control.input_output_response(
         loop, np.linspace(0, 2, 5), initial_state=[1, 0], solve_ivp_kwargs={"rtol": 1e-8}
     )

@@ -47,18 +47,14 @@ def test_an_input_with_no_effect_is_rejected():
 @pytest.mark.parametrize("missing", ["velocity", "delay"])
 def test_a_missing_state_is_rejected(missing):
     x, u = held_log(delay=2 * (missing == "delay"), sensor=1e-4)
-    data = recording(
-        x if missing == "delay" else x[:, :1], u, states=["x1", "x2"] if missing == "delay" else ["x1"]
-    )
+    data = recording(x if missing == "delay" else x[:, :1], u, states=["x1", "x2"] if missing == "delay" else ["x1"])
     assert "omit something" in reasons(nq.Problem("x1**2 + u**2", discount=0.1), data)
 
 
 def test_a_goal_outside_the_data_is_rejected():
     x, u = held_log()
     assert "x1 = 3" in reasons(nq.Problem("(x1 - 3)**2 + u**2", discount=0.1), recording(x, u))
-    assert "x1 = " in reasons(
-        nq.Problem("wrap(x1 - pi)**2 + u**2", discount=0.1, angles=["x1"]), recording(x, u)
-    )
+    assert "x1 = " in reasons(nq.Problem("wrap(x1 - pi)**2 + u**2", discount=0.1, angles=["x1"]), recording(x, u))
 
 
 def test_an_unstable_mode_that_the_input_cannot_reach_is_rejected():
@@ -75,11 +71,10 @@ def test_a_slow_mode_that_the_discount_leaves_unstable_is_noted():
 def test_gain_intervals_cover_the_truth_at_about_their_rate():
     exact = reference.sampled_riccati(A, B, np.eye(2), 1, 0.1, 0.05)[0]
     intervals = [
-        nq.fit(UNIT_COST, recording(*held_log(rows=4000, process=0.1, seed=s))).gain_interval
-        for s in range(30)
+        nq.fit(UNIT_COST, recording(*held_log(rows=4000, process=0.1, seed=s))).gain_interval for s in range(30)
     ]
     lower, upper = np.stack(intervals, 1)
-    assert 0.85 <= np.mean((lower < exact) & (exact < upper))
+    assert np.mean((lower < exact) & (exact < upper)) >= 0.85
     assert np.mean(upper - lower) < 6 * np.std((upper + lower) / 2, axis=0).mean()
 
 
@@ -112,10 +107,7 @@ def test_the_real_disk():
         cost += 0.025 * np.exp(-0.025 * step) * ((angle - 0.5) ** 2 + 0.01 * u**2).mean()
         for _ in range(25):
             speed += 1e-3 * (
-                -(11.339847**2) * np.sin(angle)
-                - 1.332834 * speed
-                - 6.06273 * np.tanh(speed / 1e-3)
-                + 28.136158 * u
+                -(11.339847**2) * np.sin(angle) - 1.332834 * speed - 6.06273 * np.tanh(speed / 1e-3) + 28.136158 * u
             )
             angle = angle + 1e-3 * speed
     assert cost <= 0.091

@@ -26,9 +26,7 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_d
 @app.command()
 def train(
     config_path: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file.", show_default=False)],
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder. By default a new one under runs/.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. By default a new one under runs/.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="In place of the config's.")] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, ...")] = "cpu",
     resume: Annotated[bool, typer.Option("--resume", help="Go on with a run that was stopped.")] = False,
@@ -54,9 +52,7 @@ def train(
             folder.require_same(config)
         if begun and folder.summary.exists():
             summary = folder.read_summary()
-            typer.echo(
-                " ".join([f"{folder.path} is already finished: {summary['verdict']}.", *summary["reasons"]])
-            )
+            typer.echo(" ".join([f"{folder.path} is already finished: {summary['verdict']}.", *summary["reasons"]]))
             _exit_by_verdict(summary)
         try:
             from neuralq.cli import train as command
@@ -80,9 +76,7 @@ def train(
 @app.command()
 def evaluate(
     run: Run,
-    log: Annotated[
-        list[str] | None, typer.Option(help="Another log with the same columns. May be repeated.")
-    ] = None,
+    log: Annotated[list[str] | None, typer.Option(help="Another log with the same columns. May be repeated.")] = None,
     plant: Annotated[str | None, typer.Option(help="A built-in plant, or my_module:MyPlant.")] = None,
     episodes: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
     seed: Annotated[int, typer.Option(min=0, help="Of the first episode.")] = 1000,
@@ -110,9 +104,7 @@ def export(run: Run, onnx: Annotated[Path, typer.Option(metavar="FILE", help="Th
         from neuralq.runs.export import export_onnx
 
         export_onnx(q := load(run), onnx)
-        typer.echo(
-            f"Wrote {onnx}. Call it every {q.domain.period:g} with {', '.join(q.domain.signals.states)}."
-        )
+        typer.echo(f"Wrote {onnx}. Call it every {q.domain.period:g} with {', '.join(q.domain.signals.states)}.")
 
 
 @app.command()
@@ -130,9 +122,7 @@ def init(
         from neuralq.cli.starter import starting_config
 
         write_atomically(out, starting_config(log, out).encode())
-        typer.echo(
-            f"Wrote {out}. Check its guesses and put in your goal, then: neuralq train {shlex.quote(str(out))}"
-        )
+        typer.echo(f"Wrote {out}. Check its guesses and put in your goal, then: neuralq train {shlex.quote(str(out))}")
 
 
 @app.command()
@@ -158,8 +148,6 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, LostRank, OSError) as error:
-        fix = ". Check the path, its permissions and the free space, then add --resume." * isinstance(
-            error, OSError
-        )
+        fix = ". Check the path, its permissions and the free space, then add --resume." * isinstance(error, OSError)
         typer.echo(f"Error: {error}{fix}", err=True)
         raise typer.Exit(1 if isinstance(error, LostRank) else 2) from None

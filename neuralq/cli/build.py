@@ -48,16 +48,12 @@ def environment(config: Config) -> Plant | Gym | None:
 def plant(name: str, options: dict[str, Any]) -> Plant:
     module, _, attribute = name.partition(":")
     if not attribute and name not in BUILT_IN:
-        raise InputError(
-            f'There is no plant {name!r}. Give one of {", ".join(BUILT_IN)}, or "my_module:MyPlant".'
-        )
+        raise InputError(f'There is no plant {name!r}. Give one of {", ".join(BUILT_IN)}, or "my_module:MyPlant".')
     try:
         found = getattr(importlib.import_module(module), attribute) if attribute else BUILT_IN[name]
         return as_plant(found if isinstance(found, Plant) or hasattr(found, "ninputs") else found(**options))
     except (ImportError, AttributeError, TypeError, SyntaxError) as error:
-        raise InputError(
-            f"The plant {name!r} cannot be made: {error}. Check its name and options."
-        ) from error
+        raise InputError(f"The plant {name!r} cannot be made: {error}. Check its name and options.") from error
 
 
 def problems(config: Config, source: Plant | Gym | None) -> list[Problem]:
@@ -72,7 +68,9 @@ def problems(config: Config, source: Plant | Gym | None) -> list[Problem]:
 
 def log(config: Config, files: list[str] | None = None) -> Recording:
     assert config.log is not None
-    return read_log(**dict(config.log.given(), files=files or config.files()))
+    arguments = config.log.given()
+    arguments["files"] = files or config.files()
+    return read_log(**arguments)
 
 
 def recording(config: Config, source: Plant, problem: Problem, on: torch.device) -> Recording:
@@ -80,19 +78,11 @@ def recording(config: Config, source: Plant, problem: Problem, on: torch.device)
     section, drive = config.plant, config.excitation
     period = section.period or source.period
     # A smooth probe keeps exploring, while random steps need fresh starts.
-    rows = (
-        round(section.duration / period)
-        if section.duration
-        else section.samples
-        if drive.frequencies
-        else 200
-    )
+    rows = round(section.duration / period) if section.duration else section.samples if drive.frequencies else 200
     rows = max(1, min(rows, section.samples) if "samples" in section.model_fields_set else rows)
     gain = torch.tensor(drive.feedback or [], dtype=torch.float64, device=on)
     if drive.feedback and gain.shape != (len(source.inputs), len(source.states)):
-        raise InputError(
-            f"excitation.feedback is {tuple(gain.shape)}. Give K in u = -Kx: a row for each input."
-        )
+        raise InputError(f"excitation.feedback is {tuple(gain.shape)}. Give K in u = -Kx: a row for each input.")
     data = simulate(
         source,
         _excitation(drive, source, problem),
@@ -136,26 +126,20 @@ def method(config: Config) -> dict[str, Any]:
     """The keyword arguments that `fit` and its relatives share."""
     train, name = config.train, config.train.solver_name()
     settings = train.given("optimizer", "steps", "batch_size", "learning_rate", "gain", "block")
-    return train.given("loss", "beta", "kappa", "seed") | {
-        "solver": SOLVERS[name](**settings) if name else None
-    }
+    return train.given("loss", "beta", "kappa", "seed") | {"solver": SOLVERS[name](**settings) if name else None}
 
 
 def _excitation(section: ExcitationSection, source: Plant, problem: Problem) -> Excitation:
     m = len(source.inputs)
     amplitude = torch.tensor(section.amplitude or 1.0, dtype=torch.float64).flatten()
     if len(amplitude) not in (1, m):
-        raise InputError(
-            f"excitation.amplitude has {len(amplitude)} entries. Give one, or one for each of {m} inputs."
-        )
+        raise InputError(f"excitation.amplitude has {len(amplitude)} entries. Give one, or one for each of {m} inputs.")
     main: Excitation
     if section.frequencies:
         main = Sinusoids(section.frequencies, amplitude)
     elif problem.choices:
         problem.check_names(source.states, source.inputs)
-        main = RandomSteps(
-            choices=[problem.choices[name] for name in source.inputs], dwell=section.dwell or 0
-        )
+        main = RandomSteps(choices=[problem.choices[name] for name in source.inputs], dwell=section.dwell or 0)
     else:
         inputs = InputSet(problem, source.inputs)
         whole = (inputs.upper - inputs.lower < math.inf) & (section.amplitude is None)

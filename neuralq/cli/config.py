@@ -162,9 +162,7 @@ class TrainSection(Section):
     def _check(self) -> Self:
         self.solver_name()
         if self.kappa and self.loss not in ("bell-lp", "bell-galerkin"):
-            raise ValueError(
-                'kappa belongs to the losses "bell-lp" and "bell-galerkin". Set one, or remove kappa'
-            )
+            raise ValueError('kappa belongs to the losses "bell-lp" and "bell-galerkin". Set one, or remove kappa')
         return self
 
 
@@ -223,15 +221,13 @@ class Config(Section):
                 "[sweep], beta and kappa need one recording: a [log], or a [plant] with [excitation] and no rounds"
             )
         if self.in_rounds and self.excitation and (set(self.excitation.given()) - {"amplitude"}):
-            raise ValueError(
-                "in rounds, [excitation] takes amplitude alone. Remove the rest, or remove rounds"
-            )
+            raise ValueError("in rounds, [excitation] takes amplitude alone. Remove the rest, or remove rounds")
         for arguments in self.problems():
             if not self.gym and not {"cost", "Q", "R"} & set(arguments):
                 raise ValueError("[problem] needs a cost: a formula as cost, or Q and R")
             if not self.gym and "discount" not in arguments:
                 raise ValueError("[problem] needs a discount: a rate per unit of time, or 0 for total cost")
-            problem = Problem(**dict(arguments, discount=1))
+            problem = Problem(discount=arguments.pop("discount", 1), **arguments)
             if self.log:
                 problem.check_names(
                     list(name_columns(self.log.states or self.log.outputs or [], "x")),
@@ -243,19 +239,15 @@ class Config(Section):
 def read_config(path: Path) -> Config:
     try:
         if path.stat().st_size > limits.CONFIG_BYTES:
-            raise InputError(
-                f"{path} is over {limits.CONFIG_BYTES:,} bytes, too large for a config. Is it the log?"
-            )
+            raise InputError(f"{path} is over {limits.CONFIG_BYTES:,} bytes, too large for a config. Is it the log?")
         content = path.read_bytes()
         text = content.decode(encoding_of(content, path)).lstrip("\ufeff")
         config = Config.model_validate(tomllib.loads(text))
     except OSError as error:
-        raise InputError(
-            f"The config {path} cannot be read: {error.strerror}. Give the path of a TOML file."
-        ) from None
+        raise InputError(f"The config {path} cannot be read: {error.strerror}. Give the path of a TOML file.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
-            f"{path} is not valid TOML: {error}. Put text in straight quotes, and a path with backslashes in 'single' ones."
+            f"{path} is not valid TOML: {error}. Put text in straight quotes, and a Windows path in 'single' ones."
         ) from None
     except ValidationError as error:
         raise InputError(f"{path}: {_explain(error)}") from None
@@ -274,17 +266,11 @@ def _explain(error: ValidationError) -> str:
         keys.append(key)
         if key not in section.model_fields:
             near = difflib.get_close_matches(key, section.model_fields, 1)
-            known = (
-                f"Did you mean {near[0]}?"
-                if near
-                else f"The keys there are {', '.join(section.model_fields)}."
-            )
+            known = f"Did you mean {near[0]}?" if near else f"The keys there are {', '.join(section.model_fields)}."
             return f"{'.'.join(keys)} is not a known key. {known}"
         annotation = section.model_fields[key].annotation
         inner = (
-            each
-            for each in (annotation, *get_args(annotation))
-            if isinstance(each, type) and issubclass(each, Section)
+            each for each in (annotation, *get_args(annotation)) if isinstance(each, type) and issubclass(each, Section)
         )
         section = next(inner, None)
     place, message = ".".join(keys), first["msg"].removeprefix("Value error, ").rstrip(".")

@@ -33,9 +33,7 @@ class Checkpoints:
         except InputError as error:
             raise InputError(f"{error} Or remove it, and resume to start afresh.") from None
         if fingerprint != self.fingerprint:
-            raise InputError(
-                f"The data have changed since {self.path.parent} began. Restore them, or start a new run."
-            )
+            raise InputError(f"The data have changed since {self.path.parent} began. Restore them, or start a new run.")
         return state
 
     def __call__(self, progress: Progress) -> None:

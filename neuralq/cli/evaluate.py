@@ -48,17 +48,13 @@ def evaluate(
 def compare_with_idling(
     q: QFunction, source: Plant | Gym, figure: Path, episodes: int = 100, seed: int = 1000
 ) -> dict[str, Any]:
-    trial, idle = (
-        trials.evaluate(q, source, episodes=episodes, seed=seed, idle=each) for each in (False, True)
-    )
+    trial, idle = (trials.evaluate(q, source, episodes=episodes, seed=seed, idle=each) for each in (False, True))
     save_figure(plot_trial(trial, q), figure)
     if isinstance(source, Gym):
         name, label, mine, other = "mean_return", "mean return", -trial.totals, -idle.totals
     else:
         name, label, mine, other = "closed_loop_cost", "closed-loop cost", trial.costs, idle.costs
-    typer.echo(
-        f"  {label:<22}{mine.mean():.4g}, against {other.mean():.4g} for doing nothing ({episodes} episodes)"
-    )
+    typer.echo(f"  {label:<22}{mine.mean():.4g}, against {other.mean():.4g} for doing nothing ({episodes} episodes)")
     figures = {name: mine.mean(), f"{name}_doing_nothing": other.mean()}
     return {key: float(value) for key, value in figures.items() if value.isfinite()}
 

@@ -62,12 +62,8 @@ class RunFolder:
 
     def begin(self, config: Config, resume: bool) -> None:
         if not resume and self.is_used():  # reading a long log leaves time for another run to take the name
-            raise InputError(
-                f"Another run has begun in {self.path}. Start this one again, with another --out."
-            )
-        write_atomically(
-            self.config, tomli_w.dumps(config.model_dump(exclude_none=True, exclude_unset=True)).encode()
-        )
+            raise InputError(f"Another run has begun in {self.path}. Start this one again, with another --out.")
+        write_atomically(self.config, tomli_w.dumps(config.model_dump(exclude_none=True, exclude_unset=True)).encode())
         for leftover in self.path.glob(f".*{PARTIAL}"):
             leftover.unlink()
 
@@ -80,9 +76,7 @@ class RunFolder:
         try:
             return json.loads(self.summary.read_bytes())
         except ValueError as error:
-            raise InputError(
-                f"{self.summary} is damaged ({error}). Remove it, and resume to write it again."
-            ) from None
+            raise InputError(f"{self.summary} is damaged ({error}). Remove it, and resume to write it again.") from None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self.summary, json.dumps(summary, indent=2).encode())

@@ -30,28 +30,16 @@ def _figures(result: Result) -> list[tuple[str, str]]:
     if isinstance(q, LinearQ) and q.theta.numel() <= 60 and not q.domain.agents:
         rows += (("policy", line) for line in q.equation(4).splitlines())
     if result.gain is not None and result.gain.size <= 24:
-        margins = (
-            0 * result.gain if result.gain_interval is None else np.diff(result.gain_interval, axis=0)[0] / 2
-        )
-        for gains, halves in zip(
-            *(each.reshape(-1, len(q.names)) for each in (result.gain, margins)), strict=True
-        ):
-            entries = (
-                f"{k:.5g}" + (f" ± {half:.1g}" if half else "") for k, half in zip(gains, halves, strict=True)
-            )
-            rows.append(
-                ("gain (95 % interval)" if result.gain_interval is not None else "gain", ", ".join(entries))
-            )
+        margins = 0 * result.gain if result.gain_interval is None else np.diff(result.gain_interval, axis=0)[0] / 2
+        for gains, halves in zip(*(each.reshape(-1, len(q.names)) for each in (result.gain, margins)), strict=True):
+            entries = (f"{k:.5g}" + (f" ± {half:.1g}" if half else "") for k, half in zip(gains, halves, strict=True))
+            rows.append(("gain (95 % interval)" if result.gain_interval is not None else "gain", ", ".join(entries)))
     if q.domain.history.depth:
         rows.append(("state", ", ".join(q.names)))
     if result.bellman_error is not None:
         rows.append(("Bellman error", f"{result.bellman_error:.2g} of the cost's spread, held out"))
-    rows.append(
-        ("predicted cost", f"{result.predicted_cost:.4g}, against {result.logged_cost:.4g} as logged")
-    )
+    rows.append(("predicted cost", f"{result.predicted_cost:.4g}, against {result.logged_cost:.4g} as logged"))
     if result.policy_spread is not None:
-        rows.append(
-            ("policy variation", f"{result.policy_spread:.2g} of the input's spread, over resampled data")
-        )
+        rows.append(("policy variation", f"{result.policy_spread:.2g} of the input's spread, over resampled data"))
     region = [f"{name} {low:.4g} to {high:.4g}" for name, (low, high) in result.region.items()]
     return [*rows, ("data cover", ", ".join(region[:6]) + ", ..." * (len(region) > 6))]

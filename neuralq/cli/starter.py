@@ -44,18 +44,14 @@ def starting_config(log: Path, config: Path) -> str:
     for place, cell in enumerate(map(str, table.header)):
         name = re.sub(r"[^a-z0-9]+", "_", re.sub(r"\s*[(\[]\D.*", "", cell).lower()).strip("_")
         name = (
-            name
-            if name.isidentifier() and not keyword.iskeyword(name) and name not in columns
-            else f"column_{place}"
+            name if name.isidentifier() and not keyword.iskeyword(name) and name not in columns else f"column_{place}"
         )
         if cell:
             columns[name] = place if cell == f"column {place}" else cell
     time = next((columns.pop(name) for name in list(columns) if _TIME.search(name)), None)
     unused = [columns.pop(name) for name in list(columns) if _IGNORED.search(name)]
     if len(columns) < 2:
-        raise InputError(
-            f"{log} has too few columns. A log needs at least one measured signal and one input."
-        )
+        raise InputError(f"{log} has too few columns. A log needs at least one measured signal and one input.")
     inputs = {name: column for name, column in columns.items() if _INPUT.search(name)}
     inputs = inputs if 0 < len(inputs) < len(columns) else dict([list(columns.items())[-1]])
     states = {name: column for name, column in columns.items() if name not in inputs}
@@ -69,8 +65,7 @@ def starting_config(log: Path, config: Path) -> str:
         for name, (low, high) in zip([*states, *inputs], ranges, strict=True)
     ]
     limits = (
-        f"{name} = [{low:.4g}, {high:.4g}]"
-        for name, (low, high) in zip(inputs, ranges[len(states) :], strict=True)
+        f"{name} = [{low:.4g}, {high:.4g}]" for name, (low, high) in zip(inputs, ranges[len(states) :], strict=True)
     )
     return _TEMPLATE.format(
         config=config,

@@ -50,8 +50,7 @@ def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> 
             folder.begin(config, resume)
             plant = None if config.sweep or config.in_rounds else job.plant
             checkpoints.boards = [
-                TensorBoard(each.path, plant=plant, last_step=int(state["step"]) if state else 0)
-                for each in folders
+                TensorBoard(each.path, plant=plant, last_step=int(state["step"]) if state else 0) for each in folders
             ]
             callbacks = [[board] for board in checkpoints.boards]
             callbacks[-1] += [bar := ProgressBar(), job.remember_data, checkpoints]
@@ -66,16 +65,13 @@ def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> 
                 folder.abandon()
             raise
     summaries = [
-        _write(result, each, job) if writes else result.summary()
-        for result, each in zip(results, folders, strict=True)
+        _write(result, each, job) if writes else result.summary() for result, each in zip(results, folders, strict=True)
     ]
     summary = _sweep_summary(summaries, folders) if config.sweep else summaries[0]
     if writes:
         folder.write_summary(summary)
         folder.state.unlink(missing_ok=True)
-        typer.echo(
-            f"Results, figures and TensorBoard logs are in {folder.path}: tensorboard --logdir {folder.path}"
-        )
+        typer.echo(f"Results, figures and TensorBoard logs are in {folder.path}: tensorboard --logdir {folder.path}")
     return summary
 
 
@@ -87,9 +83,7 @@ class _Job:
         self.problems, self.method = build.problems(config, self.source), build.method(config)
         self.seeds = range(config.train.seed, config.train.seed + (config.sweep.seeds if config.sweep else 1))
         self.count = len(self.problems) * len(self.seeds)
-        self.plant = (
-            self.source if isinstance(self.source, Plant) and not isinstance(self.source, Agents) else None
-        )
+        self.plant = self.source if isinstance(self.source, Plant) and not isinstance(self.source, Agents) else None
         self.data: Recording | None = None
         if config.log:
             self.data = build.log(config)
@@ -120,11 +114,7 @@ class _Job:
         except Rejected as rejection:
             return [rejection.result]
         domains = [build.domain(config, problem, data).to(self.device) for problem in self.problems]
-        qs = [
-            build.q_function(config, domain, data, seed).to(self.device)
-            for domain in domains
-            for seed in self.seeds
-        ]
+        qs = [build.q_function(config, domain, data, seed).to(self.device) for domain in domains for seed in self.seeds]
         return fit_many(qs, data, callbacks=callbacks, resume=state, **self.method)
 
     def _make_q(self, problem: Problem, data: Recording) -> QFunction:
@@ -134,9 +124,7 @@ class _Job:
         config, section = self.config, self.config.gym or self.config.plant
         assert section is not None and self.source is not None
         environment = (
-            self.source
-            if isinstance(self.source, Gym)
-            else Simulated(self.source, getattr(section, "period", None))
+            self.source if isinstance(self.source, Gym) else Simulated(self.source, getattr(section, "period", None))
         )
         duration = getattr(section, "duration", None)
         amplitude = config.excitation.amplitude if config.excitation else None
@@ -193,9 +181,7 @@ def _join_ranks(device_name: str, config: Config, cleanup: ExitStack) -> torch.d
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return build.device(device_name)
     if not config.log:
-        raise InputError(
-            "Several ranks share out the files of a [log]. Run a [plant] or [gym] in one process."
-        )
+        raise InputError("Several ranks share out the files of a [log]. Run a [plant] or [gym] in one process.")
     device = build.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device_name == "cuda" else device_name)
     torch.distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_RANK_TIMEOUT

@@ -44,9 +44,7 @@ def numbers(cells: pd.Series, decimal: str) -> np.ndarray:
             "has a point, but the file has decimal commas. Use one mark",
         )
     values = pd.to_numeric(text.str.replace("−", "-").str.replace(decimal, "."), errors="coerce")
-    _refuse(
-        text, values.isna() & ~text.str.lower().isin(_BLANKS), "is not a number. Correct it or empty the cell"
-    )
+    _refuse(text, values.isna() & ~text.str.lower().isin(_BLANKS), "is not a number. Correct it or empty the cell")
     return values.to_numpy(dtype=float, na_value=np.nan)
 
 
@@ -66,9 +64,7 @@ def nanoseconds(cells: pd.Series) -> pd.Series:
         # Minutes and seconds, as spreadsheets show them, would be read as hours and minutes.
         _refuse(text, text.str.fullmatch(r"\d+:\d\d\.\d+"), "has no hours. Save the time in seconds")
         iso = text[~blank].str.match(r"\d{4}-").all()
-        cells = pd.to_datetime(
-            text.mask(blank), utc=True, errors="coerce", format="ISO8601" if iso else "mixed"
-        )
+        cells = pd.to_datetime(text.mask(blank), utc=True, errors="coerce", format="ISO8601" if iso else "mixed")
         _refuse(text, cells.isna() & ~blank, "is not a date and time. Correct it or empty the cell")
     return cells.dt.as_unit("ns").astype("int64").astype("Int64").mask(cells.isna())
 

@@ -26,9 +26,7 @@ class History:
 
     def __post_init__(self) -> None:
         if min(self.outputs, self.inputs, self.spacing - 1) < 0 or self.depth > limits.HISTORY_ROWS:
-            raise InputError(
-                f"{self} must span from 0 to {limits.HISTORY_ROWS} rows, with a spacing of 1 or more."
-            )
+            raise InputError(f"{self} must span from 0 to {limits.HISTORY_ROWS} rows, with a spacing of 1 or more.")
 
     @property
     def depth(self) -> int:
@@ -48,9 +46,7 @@ class History:
         change = past_y[..., : self.outputs * self.spacing, :] - now
         earlier = now + torch.where(is_angle, wrap(change), change)
         parts = [(earlier, self.outputs), (past_u[..., : self.inputs * self.spacing, :], self.inputs)]
-        means = [
-            each.unflatten(-2, (lags, self.spacing)).mean(-2).flatten(-2) for each, lags in parts if lags
-        ]
+        means = [each.unflatten(-2, (lags, self.spacing)).mean(-2).flatten(-2) for each, lags in parts if lags]
         return torch.cat([y, *means], -1)
 
     def apply(self, rows: Rows, is_angle: Tensor, first: int = 0) -> Rows:
@@ -60,9 +56,7 @@ class History:
         ages = rows.ages()
         kept = first + (ages[first:] >= self.depth).nonzero()[:, 0]
         back = kept[:, None] - torch.arange(1, self.depth + 1, device=kept.device)
-        x = self.stack(
-            rows.states[..., kept, :], rows.states[..., back, :], rows.inputs[..., back, :], is_angle
-        )
+        x = self.stack(rows.states[..., kept, :], rows.states[..., back, :], rows.inputs[..., back, :], is_angle)
         return replace(rows[kept], states=x, starts=ages[kept] == self.depth)
 
     def stream(self, chunks: Iterable[Rows], is_angle: Tensor) -> Iterator[Rows]:

@@ -75,9 +75,7 @@ def _errors(rows: Rows, is_angle: Tensor, longest: History, horizon: int) -> dic
     circle = torch.cat([now[:, is_angle].sin(), now[:, is_angle].cos(), now[:, ~is_angle]], 1)
     always = with_constant(standardise(circle), coming_inputs(stacked, firsts, horizon))
     differences = torch.cat([now, earlier], 1).unflatten(1, (-1, n)).diff(dim=1).flatten(1)
-    regression = HeldOut(
-        torch.cat([always, standardise(torch.cat([differences, past_inputs], 1))], 1), target
-    )
+    regression = HeldOut(torch.cat([always, standardise(torch.cat([differences, past_inputs], 1))], 1), target)
     errors, size = {}, float(target.var(0).sum()) or 1.0
     for outputs, inputs in itertools.product(range(longest.outputs + 1), range(longest.inputs + 1)):
         past = always.shape[1] + n * longest.outputs + torch.arange(m * inputs)

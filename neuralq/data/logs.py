@@ -58,9 +58,7 @@ def find_files(files: str | PathLike[str] | Sequence[str | PathLike[str]]) -> li
         # A name such as "run [1].csv" is a file before it is a pattern.
         found = [pattern] if Path(pattern).is_file() else sorted(glob.glob(pattern, recursive=True))
         if not any(Path(name).is_file() for name in found):
-            raise InputError(
-                f"No file matches {pattern}. Correct the path; in a config it is relative to the config."
-            )
+            raise InputError(f"No file matches {pattern}. Correct the path; in a config it is relative to the config.")
         paths += [Path(name) for name in found if Path(name).is_file()]
     return list(dict.fromkeys(paths))
 
@@ -111,6 +109,4 @@ def _place(path: Path, table: Table, column: Column) -> int:
         return found[0]
     complaint = f"{len(found)} columns called" if found else "no column"
     listed = ", ".join(map(repr, table.header[:40]))
-    raise InputError(
-        f"{path} has {complaint} {column!r}. Its columns are {listed}. Give its name or position."
-    )
+    raise InputError(f"{path} has {complaint} {column!r}. Its columns are {listed}. Give its name or position.")

@@ -109,9 +109,7 @@ class Recording:
         own_clocks = several and time is not None and np.ndim(time[0]) == 1
         times = time if own_clocks else [time] * len(xs)
         if not len(xs) == len(us) == len(times):
-            raise InputError(
-                f"There are {len(xs)} trajectories of x, {len(us)} of u and {len(times)} of time."
-            )
+            raise InputError(f"There are {len(xs)} trajectories of x, {len(us)} of u and {len(times)} of time.")
         signals = Signals(
             list(states or outputs or numbered("x", xs[0].shape[-1])),
             list(inputs or numbered("u", us[0].shape[-1])),
@@ -121,9 +119,7 @@ class Recording:
         stamps = []
         for each_x, each_u, each_time in zip(xs, us, times, strict=True):
             rows = each_x.shape[:-1]
-            stamps.append(
-                np.arange(rows[-1]) * float(period or 0) if time is None else _matrix(each_time).ravel()
-            )
+            stamps.append(np.arange(rows[-1]) * float(period or 0) if time is None else _matrix(each_time).ravel())
             wanted = ((*rows, len(signals.states)), (*rows, len(signals.inputs)), rows[-1:])
             if (each_x.shape, each_u.shape, stamps[-1].shape) != wanted or not rows[-1]:
                 raise InputError(
@@ -201,9 +197,7 @@ class Recording:
         if not stepping:
             raise InputError(" ".join(["The recording has no two consecutive usable rows.", *self.notes]))
         counted = np.cumsum([steps for _, steps in stepping])
-        shortest, middle, longest = (
-            stepping[np.searchsorted(counted, s * counted[-1])][0] for s in (0.05, 0.5, 0.95)
-        )
+        shortest, middle, longest = (stepping[np.searchsorted(counted, s * counted[-1])][0] for s in (0.05, 0.5, 0.95))
         if self.signals.hold and longest > 1.5 * shortest:
             raise InputError(
                 f"Parts of the recording are sampled every {shortest:.4g} and others every {longest:.4g}. "

@@ -1,5 +1,7 @@
 """Held-out least squares: the tool with which a recording is surveyed before and after learning."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -64,10 +66,15 @@ class HeldOut:
 
 def random_features(z: Tensor, count: int) -> Tensor:
     """Fixed smooth functions of standardised columns, for asking whether anything nonlinear helps."""
+    directions, phases = _waves(z.shape[-1], count)
+    return torch.addmm(phases.to(z), z, directions.to(z)).sin_()
+
+
+@cache
+def _waves(size: int, count: int) -> tuple[Tensor, Tensor]:
     draw = torch.Generator().manual_seed(0)
-    directions = torch.randn(z.shape[-1], count, generator=draw, dtype=z.dtype)
+    directions = torch.randn(size, count, generator=draw, dtype=torch.float64)
     # Sparse directions, because a plant's nonlinear terms each involve few states.
-    directions *= torch.rand(directions.shape, generator=draw) < 2 / z.shape[-1]
-    phases = 6.3 * torch.rand(count, generator=draw, dtype=z.dtype)
-    widths = torch.linspace(0.3, 1.1, count, dtype=z.dtype)
-    return torch.sin(z @ (directions * widths).to(z.device) + phases.to(z.device))
+    directions *= torch.rand(directions.shape, generator=draw) < 2 / size
+    phases = 6.3 * torch.rand(count, generator=draw, dtype=torch.float64)
+    return directions * torch.linspace(0.3, 1.1, count, dtype=torch.float64), phases

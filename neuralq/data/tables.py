@@ -74,9 +74,7 @@ def _text(path: Path, columns: Sequence[Column]) -> Table:
     decimal = _decimal_mark(path, [cells[i] for cells in body for i in wanted if i < len(cells)], separator)
 
     def place(row: int) -> str:
-        filled = (
-            i for i, line in enumerate(lines()) if i >= first and line.strip(" \t".replace(separator[0], ""))
-        )
+        filled = (i for i, line in enumerate(lines()) if i >= first and line.strip(" \t".replace(separator[0], "")))
         return f"line {next(itertools.islice(filled, row, None), first) + 1}"
 
     def frames() -> Iterator[pd.DataFrame]:
@@ -94,9 +92,7 @@ def _text(path: Path, columns: Sequence[Column]) -> Table:
             chunksize=_FRAME_ROWS,
         ) as reader:
             for frame in reader:
-                surplus = (
-                    frame.iloc[:, named:].dropna(axis=1, how="all").map(is_number).any(axis=1).to_numpy()
-                )
+                surplus = frame.iloc[:, named:].dropna(axis=1, how="all").map(is_number).any(axis=1).to_numpy()
                 if surplus.any():
                     raise InputError(
                         f"{path}, {place(frame.index[surplus.argmax()])}: there are more cells than the header "
@@ -146,9 +142,7 @@ def _find_header(path: Path, grids: dict[str, Any], columns: Sequence[Column]) -
             "as in states = { angle = 1 }."
         )
     listed = ", ".join(repr(cell) for cell in nearest[1][:40] if cell)
-    raise InputError(
-        f"{path} has no column {', '.join(missing)}. Its columns are {listed}. Correct the name."
-    )
+    raise InputError(f"{path} has no column {', '.join(missing)}. Its columns are {listed}. Correct the name.")
 
 
 def _first_data_row(grid: list[list[str]], begin: int, places: Sequence[int]) -> int | None:
@@ -184,17 +178,13 @@ def _sheet(path: Path, columns: Sequence[Column]) -> Table:
     import_extra("python_calamine", "tables")
     sheets = pd.read_excel(path, sheet_name=None, header=None, engine="calamine")
     grids = {
-        name: [
-            ["" if pd.isna(cell) else str(cell) for cell in row] for row in frame.head(_HEAD_LINES).to_numpy()
-        ]
+        name: [["" if pd.isna(cell) else str(cell) for cell in row] for row in frame.head(_HEAD_LINES).to_numpy()]
         for name, frame in sheets.items()
     }
     name, header, first = _find_header(path, grids, columns)
     twins = [other for other, grid in grids.items() if header in grid]
     if len(twins) > 1:
-        raise InputError(
-            f"{path}: the sheets {', '.join(twins)} all hold these columns. Save each as its own file."
-        )
+        raise InputError(f"{path}: the sheets {', '.join(twins)} all hold these columns. Save each as its own file.")
     decimal = _decimal_mark(path, [cell for cells in grids[name][first:] for cell in cells], ";")
     frame = sheets[name].iloc[first:].infer_objects()
     return Table(header, iter([frame]), lambda row: f"sheet {name!r}, row {first + row + 1}", decimal)
@@ -220,9 +210,7 @@ def _mat(path: Path, columns: Sequence[Column]) -> Table:
     if scipy.io.matlab.matfile_version(path)[0] == 2:
         raise InputError(f"{path} is a version 7.3 MAT file. In MATLAB, save it again with the option -v7.")
     variables = scipy.io.loadmat(path, simplify_cells=True)
-    fields = {
-        key: field for each in variables.values() if isinstance(each, dict) for key, field in each.items()
-    }
+    fields = {key: field for each in variables.values() if isinstance(each, dict) for key, field in each.items()}
     return _arrays(path, fields | variables, columns)
 
 
@@ -242,9 +230,7 @@ def _arrays(path: Path, arrays: dict[str, Any], columns: Sequence[Column]) -> Ta
     wanted = [header[i] for column in columns for i in matches(header, column)]
     if len({len(series[name]) for name in wanted}) > 1:
         lengths = ", ".join(f"{name} has {len(series[name])}" for name in wanted)
-        raise InputError(
-            f"{path}: the arrays differ in length ({lengths}). Give each one value for each time."
-        )
+        raise InputError(f"{path}: the arrays differ in length ({lengths}). Give each one value for each time.")
     frame = pd.DataFrame({header.index(name): series[name] for name in wanted})
     return Table(header, iter([frame]), _row)
 

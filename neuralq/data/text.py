@@ -23,10 +23,7 @@ def name_columns(columns: Columns, letter: str) -> dict[str, Column]:
     if isinstance(columns, Mapping):
         return dict(columns)
     columns = [columns] if isinstance(columns, str) else columns
-    named = {
-        (f"{letter}{i + 1}" if isinstance(column, int) else column): column
-        for i, column in enumerate(columns)
-    }
+    named = {(f"{letter}{i + 1}" if isinstance(column, int) else column): column for i, column in enumerate(columns)}
     if len(named) < len(columns):
         raise InputError(f"A column is listed twice in {list(columns)}. List each once.")
     return named

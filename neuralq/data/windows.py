@@ -73,14 +73,10 @@ class Steps:
         rows, panel = self.rows, self.panel
         length = -(-length // panel) * panel
         offsets = torch.arange(length + 1, device=firsts.device)
-        index = firsts[:, None] + stride * torch.minimum(
-            offsets, self.reach[firsts, None] // (stride * panel) * panel
-        )
+        index = firsts[:, None] + stride * torch.minimum(offsets, self.reach[firsts, None] // (stride * panel) * panel)
         elapsed = rows.time[index] - rows.time[firsts, None]
         edges = elapsed[:, ::panel]
-        fading = torch.exp(-(self.discount if beta is None else beta) * edges[:, :-1]) / (
-            length * stride * self.period
-        )
+        fading = torch.exp(-(self.discount if beta is None else beta) * edges[:, :-1]) / (length * stride * self.period)
         value_weights, rate_weights = torch.zeros_like(elapsed), torch.zeros_like(elapsed)
         value_weights[:, :-1:panel] -= fading
         value_weights[:, panel::panel] += fading * torch.exp(-self.discount * edges.diff())

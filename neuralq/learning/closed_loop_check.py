@@ -32,9 +32,7 @@ def rollout_costs(q: QFunction, survey: Survey, x: Tensor, steps: int) -> tuple[
     states, inputs = [x], []
     for _ in range(steps):
         inputs.append(q.dependence(states[-1]).policy())
-        states.append(
-            survey.predictor(states[-1], inputs[-1]).nan_to_num(0).clamp(centre - reach, centre + reach)
-        )
+        states.append(survey.predictor(states[-1], inputs[-1]).nan_to_num(0).clamp(centre - reach, centre + reach))
     path, u = torch.stack(states, 1), torch.stack(inputs, 1)
     fading = torch.exp(-q.problem.discount * domain.period * torch.arange(steps + 1).to(x))
     rates = domain.cost(path[:, :-1], u) * fading[:-1] + domain.cost(path[:, 1:], u) * fading[1:]

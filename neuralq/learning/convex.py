@@ -65,9 +65,7 @@ class ConvexProgram:
             smooth = hessian @ w + self.quadratic[:-1, -1] - self.objective / kappa
             gradient = smooth + derivative.T @ (weight * violation)
             # Constraints that hold get a little curvature too, or the step would run straight through them.
-            matrix = hessian + derivative.T @ (
-                derivative * (weight * torch.where(slack < 0, 1, damping))[:, None]
-            )
+            matrix = hessian + derivative.T @ (derivative * (weight * torch.where(slack < 0, 1, damping))[:, None])
             matrix += torch.diag(1e-13 * matrix.diagonal() + 1e-18 * matrix.diagonal().max())
             step = -torch.linalg.solve(matrix, gradient)
             slope, length = float(gradient @ step), 1.0

@@ -28,9 +28,7 @@ def choose_q(survey: Survey, data: Recording, seed: int) -> QFunction:
     if domain.agents or (_suits_polynomials(domain) and _cost_is_quadratic(survey) and survey.is_linear):
         return LinearQ(domain, data)
     if len(domain.names) <= _RBF_DIMENSIONS and domain.inputs.width <= 3:
-        return LinearQ(
-            domain, data, RBF(300 if _suits_polynomials(domain) and domain.problem.knows_cost else None)
-        )
+        return LinearQ(domain, data, RBF(300 if _suits_polynomials(domain) and domain.problem.knows_cost else None))
     return MLP(domain, seed=seed)
 
 
@@ -64,9 +62,7 @@ def choose_method(
         smoothed = beta is not None and not isinstance(solver, Minibatch)
         loss = "bellman" if network_newton or scalar or smoothed or getattr(q, "tied", False) else "galerkin"
     if network_newton and loss != "bellman":
-        raise InputError(
-            'For a network, Newton\'s method takes the loss "bellman". Or use solver = "minibatch".'
-        )
+        raise InputError('For a network, Newton\'s method takes the loss "bellman". Or use solver = "minibatch".')
     return Objective(loss, beta, kappa), solver
 
 
@@ -84,9 +80,7 @@ def _cost_is_quadratic(survey: Survey) -> bool:
     picks = survey.firsts[thin(len(survey.firsts), 4096)]
     x, u = rows.states[picks], rows.inputs[picks]
     if rows.costs is not None and not domain.problem.knows_cost:
-        z = torch.cat(
-            [torch.ones_like(x[:, :1]), domain.scaling(x, periodic=False), domain.inputs.encode(u)], 1
-        )
+        z = torch.cat([torch.ones_like(x[:, :1]), domain.scaling(x, periodic=False), domain.inputs.encode(u)], 1)
         i, j = torch.triu_indices(z.shape[1], z.shape[1])
         columns, cost = z[:, i] * z[:, j], rows.costs[picks]
         return bool((cost - columns @ least_squares(columns, cost)).std() < 1e-3 * cost.std())

@@ -18,15 +18,11 @@ class Explorer:
     An input without limits is excited within ±`amplitude`.
     """
 
-    def __init__(
-        self, controller: Controller | None, inputs: InputSet, amplitude: np.ndarray, seed: list[int]
-    ) -> None:
+    def __init__(self, controller: Controller | None, inputs: InputSet, amplitude: np.ndarray, seed: list[int]) -> None:
         self.controller, self.inputs, self.random = controller, inputs, np.random.default_rng(seed)
         self.lower, self.upper = inputs.lower.numpy(), inputs.upper.numpy()
         self.bounded = np.isfinite(self.upper - self.lower)
-        self.low = np.where(
-            self.bounded, self.lower, np.clip(-amplitude, self.lower, self.upper - 2 * amplitude)
-        )
+        self.low = np.where(self.bounded, self.lower, np.clip(-amplitude, self.lower, self.upper - 2 * amplitude))
         self.high = np.where(self.bounded, self.upper, self.low + 2 * amplitude)
         self.reset()
 
@@ -48,9 +44,9 @@ class Explorer:
             return self.last
         u = self.controller(measurement)
         if not self.inputs.finite:
-            u = (
-                u + (0.04 + 0.3 * self.levels) * (self.high - self.low) / 2 * random.normal(size=shape)
-            ).clip(self.lower, self.upper)
+            u = (u + (0.04 + 0.3 * self.levels) * (self.high - self.low) / 2 * random.normal(size=shape)).clip(
+                self.lower, self.upper
+            )
         return np.where((random.random(self.levels.shape) < 0.4 * self.levels) & self.bounded, anything, u)
 
 

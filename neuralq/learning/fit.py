@@ -115,9 +115,7 @@ def fit_many(
             else:
                 reporter.resumable = False
                 solution = learn(q, data, survey, objective, settings, reporter, seed=seed)
-            results.append(
-                conclude(named(judge(q, data, survey, solution), objective, settings), reporter, began)
-            )
+            results.append(conclude(named(judge(q, data, survey, solution), objective, settings), reporter, began))
     return results
 
 
@@ -170,9 +168,7 @@ def _best_kind(
     if accepted:
         costs = [(result.predictor_cost or 0.0) - float(main.domain.floor) for result in accepted]
         best = next(
-            result
-            for result, cost in zip(accepted, costs, strict=True)
-            if cost <= min(costs) + 0.03 * abs(min(costs))
+            result for result, cost in zip(accepted, costs, strict=True) if cost <= min(costs) + 0.03 * abs(min(costs))
         )
     if quiet and reporter:
         began = time.perf_counter()
@@ -204,13 +200,9 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _learn_online(
-    q: QFunction, data: Recording, objective: Objective, settings: Online, reporter: Reporter
-) -> None:
+def _learn_online(q: QFunction, data: Recording, objective: Objective, settings: Online, reporter: Reporter) -> None:
     if ranks.count() > 1:
-        raise InputError(
-            'On-line learning takes the samples in order, in one process. Use solver = "newton".'
-        )
+        raise InputError('On-line learning takes the samples in order, in one process. Use solver = "newton".')
     learner = OnlineLearner(q, objective.loss, beta=objective.beta, kappa=objective.kappa, solver=settings)
     q.domain.require_match(data)
     for rows in data.chunks(settings.block * max(1, len(data) // (200 * settings.block))):

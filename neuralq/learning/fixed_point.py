@@ -54,13 +54,9 @@ class FixedPoint:
     def jacobian(self, generator: Tensor, v: Tensor, shift: Tensor | float) -> Tensor:
         """Minus the derivative of the projected slack in the value weights, at a discount raised by `shift`."""
         matrix = (
-            (self.q.problem.discount + shift) * self.gram
-            + self.penalty
-            - self.sensitivity(v) @ generator[..., :-1]
+            (self.q.problem.discount + shift) * self.gram + self.penalty - self.sensitivity(v) @ generator[..., :-1]
         )
-        if (
-            not self.q.problem.discount
-        ):  # J's constant does nothing; the mean cost per unit time takes its place
+        if not self.q.problem.discount:  # J's constant does nothing; the mean cost per unit time takes its place
             matrix[..., 0] = self.gram[:, 0] * self.q.domain.rate
         return matrix
 
@@ -97,18 +93,16 @@ class FixedPoint:
             least, v = self.least(self.theta(generator, weights))
             slack = (least - discount * value) @ self.tests.T - weights @ self.penalty
             right = torch.stack([slack, probe.expand_as(slack)], -1)
-            step, lyapunov = torch.linalg.solve_ex(
-                self.jacobian(generator, v, shift[..., None]), right
-            ).result.unbind(-1)
+            step, lyapunov = torch.linalg.solve_ex(self.jacobian(generator, v, shift[..., None]), right).result.unbind(
+                -1
+            )
             stable = (step.isfinite().all(-1) & self._is_positive(lyapunov))[..., None]
             if not discount:
                 step[..., 0] = 0
             weights = torch.where(stable, weights + step, weights)
             moved = (step @ self.basis.T).square().mean(-1, keepdim=True).sqrt()
             size = value.square().mean(-1, keepdim=True).sqrt() + 1e-3 * domain.value_scale
-            change = torch.where(
-                stable, moved / size * (1 + shift / max(discount, 1e-3 * domain.rate)), math.inf
-            )
+            change = torch.where(stable, moved / size * (1 + shift / max(discount, 1e-3 * domain.rate)), math.inf)
             # Where rounding sets a floor, the change stops falling.
             done = (change < 1e-11) | ((change < 1e-5) & (change > previous / 2))
             self.converged = (torch.minimum(change, previous) < 1e-4)[..., 0]

@@ -32,9 +32,7 @@ class Population:
         self.losses, self.first = losses, _Terms(losses[0].eval())
         members = [dict(_Terms(loss).named_parameters()) for loss in losses]
         self.stacked = {
-            name: torch.stack([member[name].detach() for member in members]).requires_grad_(
-                value.requires_grad
-            )
+            name: torch.stack([member[name].detach() for member in members]).requires_grad_(value.requires_grad)
             for name, value in members[0].items()
         }
         buffers = [dict(_Terms(loss).named_buffers()) for loss in losses]

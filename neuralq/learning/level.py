@@ -33,9 +33,7 @@ def anchor(q: QFunction, data: Recording) -> None:
         nudged = domain.anchor + torch.diag(scale) / 10
         costed = domain.cost(nudged, u) - domain.cost(domain.anchor, u) > 1e-12 * domain.cost_scale
         start, reach = torch.where(costed, domain.anchor, start), 3.0 * ~costed
-        least = descend(
-            lambda moved: q.value_of(start + scale * moved) / domain.value_scale, -reach.to(x), reach.to(x)
-        )
+        least = descend(lambda moved: q.value_of(start + scale * moved) / domain.value_scale, -reach.to(x), reach.to(x))
         domain.anchor = start + scale * least
     if domain.problem.knows_cost:
         q.shift_value(-q.value_of(domain.anchor[None])[..., 0])

@@ -36,9 +36,7 @@ def minimise_linear(q: LinearQ, data: Recording, beta: float | None, reporter: R
             matrix = stream(rows).matrix.double()
             matrix[:, 0] = matrix @ weights.double()
             products += matrix.T @ matrix
-        products = (ranks.add_up(products) if data.shared else products) / (
-            data.steps * q.domain.cost_scale**2
-        )
+        products = (ranks.add_up(products) if data.shared else products) / (data.steps * q.domain.cost_scale**2)
         return products[1:, 1:], products[1:, 0], float(products[0, 0])
 
     _iterate(q, [q.value_weights, q.theta], normal, None, reporter, iterations=60)
@@ -105,17 +103,13 @@ def _iterate(
     """`error` is a cheaper way to δ'δ. A linear basis has none, and damps each weight by its own scale."""
 
     def assign(vector: Tensor) -> None:
-        for parameter, part in zip(
-            parameters, vector.split([each.numel() for each in parameters]), strict=True
-        ):
+        for parameter, part in zip(parameters, vector.split([each.numel() for each in parameters]), strict=True):
             parameter.copy_(part.view_as(parameter))
 
     (hessian, gradient, least), damping = normal(), 1e-4
     for iteration in range(iterations):
         start, diagonal = parameters_to_vector(parameters), hessian.diagonal()
-        scale = torch.diag(
-            diagonal.mean().expand_as(diagonal) if error else diagonal + 1e-12 * diagonal.max()
-        )
+        scale = torch.diag(diagonal.mean().expand_as(diagonal) if error else diagonal + 1e-12 * diagonal.max())
         while damping < 1e6:
             assign(start - torch.linalg.solve_ex(hessian + damping * scale, gradient).result)
             trial = None if error else normal()

@@ -39,9 +39,7 @@ def descend(
 ) -> None:
     """Train Q-functions of one shape, as one batch if there are several."""
     sampler = Sampler(qs, data, settings.batch_size, beta=objective.beta, seed=seed, hold_out=hold_out)
-    with threads_for(
-        len(qs) * sum(each.numel() for each in qs[0].parameters()) * sampler.size * sampler.length
-    ):
+    with threads_for(len(qs) * sum(each.numel() for each in qs[0].parameters()) * sampler.size * sampler.length):
         _descend(sampler, objective, settings, reporters, resume)
 
 
@@ -119,13 +117,9 @@ class _Descent:
             loss.sum() if loss.dim() else loss, self.learner.parameters, materialize_grads=True
         )
         if share is not windows:
-            flat = ranks.add_up(
-                torch.cat([each.flatten() for each in gradients]) * (len(share) / len(windows))
-            )
+            flat = ranks.add_up(torch.cat([each.flatten() for each in gradients]) * (len(share) / len(windows)))
             parts = flat.split([each.numel() for each in gradients])
-            gradients = tuple(
-                part.view_as(each).to(each.dtype) for part, each in zip(parts, gradients, strict=True)
-            )
+            gradients = tuple(part.view_as(each).to(each.dtype) for part, each in zip(parts, gradients, strict=True))
         for parameter, gradient in zip(self.learner.parameters, gradients, strict=True):
             parameter.grad = gradient.contiguous()
         self.optimizer.step()
@@ -163,15 +157,10 @@ def _optimizer(
     if kind == "Adam":
         on_gpu = parameters[0].is_cuda
         lr = torch.tensor(rate, device=parameters[0].device) if on_gpu else rate
-        return torch.optim.Adam(
-            parameters, lr=lr, betas=(0.9, 0.99), eps=1e-12, fused=True, capturable=on_gpu
-        )
+        return torch.optim.Adam(parameters, lr=lr, betas=(0.9, 0.99), eps=1e-12, fused=True, capturable=on_gpu)
     if callable(kind):
         return kind(parameters, lr=rate)
-    known = {
-        name.lower(): name
-        for name in ["Adam", "AdamW", "Adamax", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD"]
-    }
+    known = {name.lower(): name for name in ["Adam", "AdamW", "Adamax", "Adagrad", "NAdam", "RAdam", "RMSprop", "SGD"]}
     if kind.lower() not in known:
         raise InputError(f"The optimizer is {kind!r}. Give one of {', '.join(known.values())}.")
     name = known[kind.lower()]

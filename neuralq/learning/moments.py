@@ -13,7 +13,7 @@ from neuralq.losses.linear_residual import Instruments, LinearResidual
 from neuralq.qfunctions.bases import RBF
 from neuralq.qfunctions.linear import LinearQ
 
-_CHUNK_NUMBERS = 4_000_000
+_CHUNK_NUMBERS = 250_000  # a chunk that fits in the cache
 _RIDGE = 1e-13
 
 
@@ -35,7 +35,13 @@ class Moments:
         self.q, self.square, self.size = q, square, q.theta.shape[-1]
         self.residual = LinearResidual(q, convex=True, beta=beta, instruments=None if square else instruments)
         width = self.size + q.value_part.stop + 1
-        shape = (FOLDS, *q.domain.agents, width if square else self.size, width)
+        # Intervals for a gain need many folds. Other bases are larger, and fewer folds save their time.
+        shape = (
+            FOLDS if q.is_quadratic else FOLDS // 2,
+            *q.domain.agents,
+            width if square else self.size,
+            width,
+        )
         self.folds = torch.zeros(shape, dtype=torch.float64, device=q.theta.device)
         self.count = 0
         self.roughness = 0.0
@@ -50,9 +56,9 @@ class Moments:
         runs = (each.split(lengths.tolist(), -2) for each in (left, matrix))
         for fold, a, b in zip(folds.tolist(), *runs, strict=False):
             if a.dim() == 2:
-                self.folds[fold].addmm_(a.T, b)
+                self.folds[fold % len(self.folds)].addmm_(a.T, b)
             else:
-                self.folds[fold] += a.mT @ b
+                self.folds[fold % len(self.folds)] += a.mT @ b
         self.count += len(number)
 
     def add_all(self, data: Recording) -> "Moments":
@@ -88,15 +94,13 @@ class Moments:
         """For an RBF basis: the penalty under which dJ/dt of its smoothest features is best predicted."""
         if not isinstance(self.q.basis, RBF):
             return
-        held = self.folds[:3].sum(0)
+        held = self.folds[0]
         (gram, cross), (held_gram, held_cross) = map(self.normal_equations, (self.folds.sum(0) - held, held))
         probes = slice(1, 1 + (cross.shape[-1] - 1) // 3)
 
         def error(roughness: float) -> float:
             weights = torch.linalg.solve_ex(gram + self.penalty(gram, roughness), cross[..., probes]).result
-            return float(
-                (weights * (held_gram @ weights - 2 * held_cross[..., probes])).sum().nan_to_num(math.inf)
-            )
+            return float((weights * (held_gram @ weights - 2 * held_cross[..., probes])).sum().nan_to_num(math.inf))
 
         # Past its best, the error only grows as the penalty falls.
         least = math.inf
@@ -107,4 +111,4 @@ class Moments:
 
 
 def chunk_rows(q: LinearQ) -> int:
-    return max(64 if q.domain.agents else 1024, min(16_384, _CHUNK_NUMBERS // q.theta.numel()))
+    return max(16 if q.domain.agents else 384, min(16_384, _CHUNK_NUMBERS // q.theta.numel()))

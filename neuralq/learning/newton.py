@@ -39,9 +39,7 @@ def solve(
 ) -> Solution | None:
     """Set the weights of `q`. Returns the Galerkin solution, from which the other losses start."""
     if objective.loss != "galerkin" and q.domain.agents:
-        raise InputError(
-            'For many agents, Newton\'s method takes the loss "galerkin". Or use solver = "online".'
-        )
+        raise InputError('For many agents, Newton\'s method takes the loss "galerkin". Or use solver = "online".')
     if q.tied:
         if objective.loss != "bellman":
             raise InputError('With tied = true, Newton\'s method takes the loss "bellman".')
@@ -89,6 +87,4 @@ def convex(moments: Moments, start: Solution, objective: Objective, reporter: Re
         reporter(objective.loss, done, q, {"loss/constraint": slack**2 / 2})
 
     program = ConvexProgram(moments, start.points)
-    assign(
-        program.solve(torch.cat([start.theta, start.weights]).nan_to_num(0, 0, 0), objective.kappa, report)
-    )
+    assign(program.solve(torch.cat([start.theta, start.weights]).nan_to_num(0, 0, 0), objective.kappa, report))

@@ -42,12 +42,8 @@ class OnlineLearner:
         if not isinstance(q, LinearQ):
             raise InputError('On-line learning needs a linear basis. For a network use solver = "minibatch".')
         self.q, self.objective, self.settings = q, Objective(loss, beta, kappa), solver
-        if loss != "bellman" and (
-            q.tied or solver.gain == "scalar" or (q.domain.agents and loss != "galerkin")
-        ):
-            raise InputError(
-                'On line, tied = true, the scalar gain and many agents each take the loss "bellman".'
-            )
+        if loss != "bellman" and (q.tied or solver.gain == "scalar" or (q.domain.agents and loss != "galerkin")):
+            raise InputError('On line, tied = true, the scalar gain and many agents each take the loss "bellman".')
         self.rule = _Descent(q, beta, solver) if loss == "bellman" else _Recursive(q, self.objective)
         self.samples = 0
         self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]] = []
@@ -71,18 +67,12 @@ class OnlineLearner:
             if time is None
             else np.array(np.asarray(time), float, ndmin=1)
         )
-        shapes = [
-            (*domain.agents, length, len(names)) for names in (domain.signals.states, domain.signals.inputs)
-        ]
+        shapes = [(*domain.agents, length, len(names)) for names in (domain.signals.states, domain.signals.inputs)]
         if [x.shape, u.shape, time.shape] != [*shapes, (length,)]:
-            raise InputError(
-                f"x and u have shapes {x.shape} and {u.shape}, but need {shapes[0]} and {shapes[1]}."
-            )
+            raise InputError(f"x and u have shapes {x.shape} and {u.shape}, but need {shapes[0]} and {shapes[1]}.")
         if not length:
             return
-        increasing = (self._restart or time[0] > self._last_time) and (
-            length == 1 or (np.diff(time) > 0).all()
-        )
+        increasing = (self._restart or time[0] > self._last_time) and (length == 1 or (np.diff(time) > 0).all())
         if not (increasing and np.isfinite(x.sum() + u.sum() + time[-1])):
             raise InputError("Samples must be finite, at increasing times. After a gap, call restart().")
         self._waiting.append((time, x, u, self._restart))

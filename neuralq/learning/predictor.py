@@ -75,9 +75,7 @@ class PastInstruments:
             state_change(domain, rows.states[firsts - 1], rows.states[firsts]),
         )
         self.motion = least_squares(past, moved, 1e-10)
-        self.feedback = least_squares(
-            moved - past @ self.motion, rows.inputs[firsts] - rows.inputs[firsts].mean(0)
-        )
+        self.feedback = least_squares(moved - past @ self.motion, rows.inputs[firsts] - rows.inputs[firsts].mean(0))
 
     @staticmethod
     def depth_for(domain: Domain, rows: Rows) -> int:

@@ -64,11 +64,7 @@ class Reporter:
         self.step += steps
         began = time.perf_counter()
         for callback in self.callbacks:
-            callback(
-                Progress(
-                    stage, self.step, done, q, self.data, scalars, state if self.resumable else None, result
-                )
-            )
+            callback(Progress(stage, self.step, done, q, self.data, scalars, state if self.resumable else None, result))
         self.seconds += time.perf_counter() - began
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from neuralq.data.recording import Recording
-from neuralq.data.regression import FOLDS, least_squares
+from neuralq.data.regression import least_squares
 from neuralq.learning import newton
 from neuralq.learning.level import sample_states
 from neuralq.learning.moments import Moments
@@ -38,7 +38,7 @@ class Resampling:
     draws: Tensor
 
     def uncertainty(self, q: QFunction, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The RMS change of the policy in scaled inputs; its cost per unit time; and whether it swamps a linear policy."""
+        """The policy's RMS change in scaled inputs, its cost per unit time, and whether it swamps a linear policy."""
         features, scale = self.witness.features(x), self.witness.domain.inputs.scale
         central = self.witness.respond(x, features, self.theta)
         best, least = central.policy(), central.least()[0]
@@ -58,7 +58,7 @@ class Resampling:
             return None
         central, *others = (each[0] for each in gains if each)
         return (
-            scipy.special.stdtrit(FOLDS - 1, 0.975) * (torch.stack(others) - central).square().mean(0).sqrt()
+            scipy.special.stdtrit(len(self.draws) - 1, 0.975) * (torch.stack(others) - central).square().mean(0).sqrt()
         )
 
 
@@ -83,16 +83,14 @@ def resample(
     penalty = moments.penalty(gram)
     theta = torch.linalg.solve_ex(gram + penalty, cross).result
     # Each fold shrinks towards its own random prior, so that what the data leave open shows as variation.
-    priors = torch.randn(crosses.shape, dtype=cross.dtype, generator=torch.Generator().manual_seed(0)).to(
-        cross
-    )
+    priors = torch.randn(crosses.shape, dtype=cross.dtype, generator=torch.Generator().manual_seed(0)).to(cross)
     priors = moments.penalty(gram, 0.0) @ priors * q.domain.cost_scale * witness.is_quadratic
     folds = zip(grams, crosses, priors, strict=True)
     left_out = torch.stack(
         [torch.linalg.solve_ex(gram + penalty - a, cross - b + prior).result for a, b, prior in folds]
     )
     left_out, theta = (left_out - theta)[..., 0], theta[..., 0]
-    draws = math.sqrt(FOLDS - 1) * (left_out - left_out.mean(0))
+    draws = math.sqrt(len(left_out) - 1) * (left_out - left_out.mean(0))
     if solution is not None and witness.is_quadratic:
         points, generator = solution.points, solution.generator
         v = points.least(theta)[1]

@@ -51,9 +51,7 @@ class Rounds:
 
     def __post_init__(self) -> None:
         if min(self.count or 1, self.length or 1) < 1 or self.samples < 50 * (self.count or 2):
-            raise InputError(
-                f"{self.samples} samples are too few. Allow at least 50 for each round, and 100 in all."
-            )
+            raise InputError(f"{self.samples} samples are too few. Allow at least 50 for each round, and 100 in all.")
 
 
 def fit_in_rounds(
@@ -82,9 +80,7 @@ def fit_in_rounds(
     assert problem is not None
     problem.check_names(environment.signals.states, environment.signals.inputs)
     rounds = Rounds(samples=budget) if isinstance(budget, int) else budget
-    run = _Run(
-        environment, problem, rounds, make_q, loss, solver, seed, torch.device(device), Reporter(callbacks)
-    )
+    run = _Run(environment, problem, rounds, make_q, loss, solver, seed, torch.device(device), Reporter(callbacks))
     if resume:
         run.load(resume)
     while len(run.collected) < len(run.shares):
@@ -148,16 +144,14 @@ class _Run:
         signals = self.environment.signals
         cost = Cost(self.problem, signals.states, signals.inputs, separable=False)
         leash = Leash(cost) if len(self.shares) > 1 else None
-        rows = self.environment.run(
-            explorer, self.shares[number], self.length, self._starts(number), stop=leash
-        )
+        rows = self.environment.run(explorer, self.shares[number], self.length, self._starts(number), stop=leash)
         self.collected.append(self._counted(rows))
         data = self.reporter.data = self.recording()
         q = self._train(data, copy.deepcopy(q) if usable else None)
         self.checkpoints.append(q)
         if self.reporter:
-            cost = float(Trial.of(self.collected[-1], q.domain).totals.mean())
-            scalars = {"rounds/samples": float(self.spent), "rounds/episode_cost": cost}
+            spent = float(Trial.of(self.collected[-1], q.domain).totals.mean())
+            scalars = {"rounds/samples": float(self.spent), "rounds/episode_cost": spent}
             self.reporter("rounds", (number + 1) / len(self.shares), q, scalars, state=self.state)
 
     def best(self) -> QFunction:
@@ -171,21 +165,15 @@ class _Run:
         # What a checkpoint cost while collecting the next round is the only free evidence about it.
         pairs = zip(self.checkpoints, self.collected[1:], strict=False)
         logged = {
-            q: float(Trial.of(rows, q.domain).totals.mean())
-            for q, rows in pairs
-            if q in finite[len(finite) // 3 : -1]
+            q: float(Trial.of(rows, q.domain).totals.mean()) for q, rows in pairs if q in finite[len(finite) // 3 : -1]
         }
-        candidates = list(dict.fromkeys([finite[-1], finite[-2], *sorted(logged, key=logged.__getitem__)]))[
-            :rivals
-        ]
+        candidates = list(dict.fromkeys([finite[-1], finite[-2], *sorted(logged, key=logged.__getitem__)]))[:rivals]
         episodes, seed = left // (length * len(candidates)), self._starts(len(self.shares))
         trials = [
             self._counted(self.environment.run(q.controller(), episodes * length, length, seed, episodes))
             for q in candidates
         ]
-        totals = torch.stack(
-            [Trial.of(rows, q.domain).totals for rows, q in zip(trials, candidates, strict=True)]
-        )
+        totals = torch.stack([Trial.of(rows, q.domain).totals for rows, q in zip(trials, candidates, strict=True)])
         gains = totals[0] - totals
         doubt = gains.std(1) / math.sqrt(episodes) if episodes > 1 else 0.1 * totals[0].abs()
         return candidates[int((gains.mean(1) - doubt).clamp(min=0).argmax())]
@@ -223,9 +211,7 @@ class _Run:
             return q
         total = settings.steps or 2 * minibatch.default_steps(q, self.rounds.samples, objective)
         # The last round gets a third of the steps, since its result is the one that counts.
-        steps = (
-            total // 2 if count == 1 else total // 3 if number == count else 2 * total // (3 * (count - 1))
-        )
+        steps = total // 2 if count == 1 else total // 3 if number == count else 2 * total // (3 * (count - 1))
         settings = replace(settings, steps=max(1, steps))
         minibatch.descend(
             [q], data, objective, settings, [reporter], seed=self.seed * 1000 + number, hold_out=count == 1

@@ -46,12 +46,8 @@ class Sampler:
     def __getitem__(self, step: int) -> Windows:
         group, place = divmod(step, self._group)
         if self._cut is None or self._cut[0] != group:
-            steps, firsts = self._pooled(
-                group * self._group // _STEPS_PER_POOL if len(self.data) > _POOL_ROWS else 0
-            )
-            draws = np.random.default_rng([self.seed, group]).integers(
-                len(firsts), size=self._group * self.size
-            )
+            steps, firsts = self._pooled(group * self._group // _STEPS_PER_POOL if len(self.data) > _POOL_ROWS else 0)
+            draws = np.random.default_rng([self.seed, group]).integers(len(firsts), size=self._group * self.size)
             self._cut = (
                 group,
                 steps.windows(firsts[torch.from_numpy(draws)], self.length, self.beta, self.stride),

@@ -67,9 +67,7 @@ class Objective:
             raise InputError(f"The loss is {self.loss!r}. Give one of {', '.join(LOSS_NAMES)}.")
         _require_positive(beta=self.beta, kappa=self.kappa)
         if self.kappa is not None and not self.is_convex:
-            raise InputError(
-                'kappa belongs to the losses "bell-lp" and "bell-galerkin". Choose one, or leave it out.'
-            )
+            raise InputError('kappa belongs to the losses "bell-lp" and "bell-galerkin". Choose one, or leave it out.')
 
     @property
     def is_convex(self) -> bool:

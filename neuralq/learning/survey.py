@@ -63,19 +63,12 @@ class Survey:
         far = far[thin(len(far), 4096)]
         coming = coming_inputs(self.rows, self.firsts[far], horizon)
         target = change(self.rows, self.firsts[far], horizon, self.domain.cost.is_angle) / self.spread
-        return not _flexibility_helps(
-            torch.cat([coming, columns[far]], 1), target, coming.shape[1] + linear.shape[1]
-        )
+        return not _flexibility_helps(torch.cat([coming, columns[far]], 1), target, coming.shape[1] + linear.shape[1])
 
     @cached_property
     def instruments(self) -> PastInstruments | None:
         """Present where sensor noise shows: an error in one step is undone in the next."""
-        if (
-            not self.has_past
-            or self.domain.signals.partial
-            or self.domain.agents
-            or self.domain.inputs.indicators
-        ):
+        if not self.has_past or self.domain.signals.partial or self.domain.agents or self.domain.inputs.indicators:
             return None
         follows = (self.firsts.diff() == 1).nonzero()[:, 0]
         residual = self._residual(self._columns, self._columns)
@@ -90,9 +83,7 @@ class Survey:
     @cached_property
     def predictor(self) -> Predictor:
         tests = self._tests
-        return Predictor(
-            self._regressors, ridge_solve(tests.T @ self._columns, tests.T @ self.moved, self._ridge)
-        )
+        return Predictor(self._regressors, ridge_solve(tests.T @ self._columns, tests.T @ self.moved, self._ridge))
 
     @cached_property
     def step_error(self) -> float:
@@ -118,9 +109,7 @@ class Survey:
         """Whether any input, present or past, explains more of the motion than chance would."""
         # A history holds earlier inputs, which must not explain the motion in their own place.
         outputs = len(self.spread) * (1 + self.domain.history.outputs)
-        blind = torch.cat(
-            [self.x[:, :outputs], self.domain.scaling.centre[outputs:].expand(len(self.x), -1)], 1
-        )
+        blind = torch.cat([self.x[:, :outputs], self.domain.scaling.centre[outputs:].expand(len(self.x), -1)], 1)
         state = self._regressors.of_state(blind)
         tests = state if self.instruments is None else self._tests[:, : state.shape[1]]
         drives = torch.cat([self._tests[:, state.shape[1] :], self._past_inputs], 1)
@@ -128,10 +117,7 @@ class Survey:
         residual = self._residual(state, tests)
         explained = (drives.T @ residual).square() / (drives.square().sum(0)[:, None] + _EXACT) / len(drives)
         return bool(
-            (
-                _is_significant(drives, residual)
-                & (explained > 1e-10 * self.target.square().mean(0) + _EXACT)
-            ).any()
+            (_is_significant(drives, residual) & (explained > 1e-10 * self.target.square().mean(0) + _EXACT)).any()
         )
 
     def unmeasured_share(self) -> float:
@@ -198,7 +184,7 @@ class Survey:
         """Nonlinear feedback: at nearly the same state, but another time, the input is nearly the same."""
         if self.is_linear and self.step_error < 1e-12:  # then its nonlinearity is excitation enough
             return False
-        picks = thin(len(free), 512)
+        picks = thin(len(free), 128)
         z = self.domain.scaling(self.x).float()
         apart = (self.firsts[picks, None] - self.firsts).abs() > 4 * self.domain.pace
         nearest = torch.cdist(z[picks], z).masked_fill(~apart, math.inf).argmin(1)

@@ -52,11 +52,7 @@ def evaluate(
     if not isinstance(environment, Gym | Simulated):
         environment = _simulated(as_plant(environment), q.domain)
     theirs, mine = environment.signals, q.domain.signals
-    if (
-        not set(mine.states) <= set(theirs.states)
-        or list(mine.inputs) != list(theirs.inputs)
-        or q.domain.agents
-    ):
+    if not set(mine.states) <= set(theirs.states) or list(mine.inputs) != list(theirs.inputs) or q.domain.agents:
         raise InputError(
             f"The controller maps {', '.join(mine.states)} to {', '.join(mine.inputs)}, but the plant has the states "
             f"{', '.join(theirs.states[:12])} and the inputs {', '.join(theirs.inputs[:12])}. Name them alike."
@@ -85,6 +81,4 @@ class _Measuring:
 def _simulated(plant: Plant, domain: Domain) -> Simulated:
     """The plant at the Q-function's period, in episodes as long as the discount looks ahead."""
     exposure = domain.problem.discount * domain.period
-    return Simulated(
-        plant, domain.period, round(min(max(3 / exposure if exposure else 60 * domain.pace, 200), 1000))
-    )
+    return Simulated(plant, domain.period, round(min(max(3 / exposure if exposure else 60 * domain.pace, 200), 1000)))

@@ -92,9 +92,7 @@ def describe(q: QFunction, data: Recording) -> Result:
     turned = q.domain.cost.near_goal(steps.rows.states[..., : len(is_angle)]).flatten(0, -2).cpu()
     lows, highs = turned.amin(0).where(is_angle, data.low), turned.amax(0).where(is_angle, data.high)
     region = zip(data.signals.states, lows.tolist(), highs.tolist(), strict=True)
-    result = Result(
-        q, len(data), notes=list(data.notes), region={name: [low, high] for name, low, high in region}
-    )
+    result = Result(q, len(data), notes=list(data.notes), region={name: [low, high] for name, low, high in region})
     if isinstance(q, LinearQ) and (gain := q.gain()):
         result.gain, result.offset = (each.cpu().numpy() for each in gain)
     _, logged, predicted = _costs_to_go(q, steps, 1024)
@@ -112,16 +110,18 @@ def held_out_error(q: QFunction, data: Recording) -> float:
 
 def bellman_error(q: QFunction, steps: Steps, firsts: Tensor, rows: int = 8192) -> float:
     length = window_length(q)
-    windows = steps.windows(
-        firsts[thin(len(firsts), max(4, rows // (length * math.prod(q.domain.agents))))], length
-    )
+    windows = steps.windows(firsts[thin(len(firsts), max(4, rows // (length * math.prod(q.domain.agents))))], length)
     return float(residual(q, windows).square().mean().sqrt() / q.domain.cost_scale)
 
 
 def _cross_validated_error(q: QFunction, steps: Steps, total: int, resampling: Resampling) -> float:
     """Each fold under the weights that the other folds give."""
     assert isinstance(q, LinearQ)
-    theta, folds, squares = q.theta.clone(), fold_of(steps.rows.number[steps.firsts], total), []
+    theta, folds, squares = (
+        q.theta.clone(),
+        fold_of(steps.rows.number[steps.firsts], total) % len(resampling.left_out),
+        [],
+    )
     for fold in folds.unique().tolist():
         q.theta.copy_(theta + resampling.left_out[fold] / q.units[1])
         squares.append(bellman_error(q, steps, steps.firsts[folds == fold], 400) ** 2)
@@ -188,17 +188,13 @@ def _check_closed_loop(result: Result, steps: Steps, survey: Survey, gain: Tenso
                 f"The discounted optimum leaves a slow mode unstable: it grows at a rate of {growth:.3g}. "
                 f"Use a smaller discount, such as {growth:.2g}, to stabilise it."
             )
-    x, logged, _ = _costs_to_go(q, steps, 96)
+    x, logged, _ = _costs_to_go(q, steps, 64)
     tried, escaped = closed_loop_check.rollout_costs(q, survey, x, _horizon(q))
     floor, result.predictor_cost = q.domain.floor, float(tried.mean())
     if not tried.mean() - floor <= 1.05 * (logged.mean() - floor):
         result.reasons.append(
             f"On a one-step predictor of the data, the controller costs {float(tried.mean()):.4g}, against "
             f"{float(logged.mean()):.4g} for the logged behaviour"
-            + (
-                f", and {float(escaped.double().mean()):.0%} of its runs leave the data"
-                if escaped.any()
-                else ""
-            )
+            + (f", and {float(escaped.double().mean()):.0%} of its runs leave the data" if escaped.any() else "")
             + ". Record more data, with a richer input, around the goal and on the way to it."
         )

@@ -30,9 +30,7 @@ class Eligibility(nn.Module):
         value, advantage = q.linearise(rows.states, rows.inputs)
         d = (beta - q.problem.discount) * value - advantage
         d[..., 0] += q.domain.cost(rows.states, rows.inputs)
-        filtered_value, filtered_d = self.filter(
-            torch.cat([value, d], -1), rows.time, starts=rows.starts
-        ).chunk(2, -1)
+        filtered_value, filtered_d = self.filter(torch.cat([value, d], -1), rows.time, starts=rows.starts).chunk(2, -1)
         weights = affine_weights(q)[..., None]
 
         def product(signal: Tensor, other: Tensor) -> Tensor:

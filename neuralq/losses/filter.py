@@ -63,9 +63,7 @@ class ResolventFilter(nn.Module):
         restart[0] |= fresh
         steps = steps.masked_fill(restart, 0)
         if len(steps) != length or not steps.min() >= 0:
-            raise InputError(
-                "The filter needs one time for each row, in increasing order. Call reset() to go back."
-            )
+            raise InputError("The filter needs one time for each row, in increasing order. Call reset() to go back.")
         if fresh:
             self.output = self.signal = torch.zeros_like(signal[..., :1, :])
         before, now = self._weights(steps)
@@ -82,23 +80,17 @@ class ResolventFilter(nn.Module):
         whole = steps * torch.where(small, 1 - a / 2 * (1 - a / 3 * (1 - a / 4)), -torch.expm1(-a) / a)
         if self.hold:
             return whole, torch.zeros_like(whole)
-        now = steps * torch.where(
-            small, (1 - a / 3 * (1 - a / 4 * (1 - a / 5))) / 2, (a + torch.expm1(-a)) / a**2
-        )
+        now = steps * torch.where(small, (1 - a / 3 * (1 - a / 4 * (1 - a / 5))) / 2, (a + torch.expm1(-a)) / a**2)
         return whole - now, now
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in ResolventFilter.__annotations__:  # the buffers take their shape from the signal
             if prefix + name in state_dict:
                 setattr(self, name, state_dict[prefix + name].clone().to(self.time.device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _recur(
-    log_decay: Tensor, before: Tensor, now: Tensor, y: Tensor, z_start: Tensor, y_start: Tensor
-) -> Tensor:
+def _recur(log_decay: Tensor, before: Tensor, now: Tensor, y: Tensor, z_start: Tensor, y_start: Tensor) -> Tensor:
     """z_k = decay_k z_{k-1} + before_k y_{k-1} + now_k y_k: a matrix product in blocks, then across them."""
     length = y.shape[-2]
     block = length if length <= 2 * _BLOCK else _BLOCK
@@ -106,9 +98,11 @@ def _recur(
     log_decay, before, now = (pad(each, (0, extra)).view(-1, block) for each in (log_decay, before, now))
     y = (pad(y, (0, 0, 0, extra)) if extra else y).unflatten(-2, (-1, block))
     total = log_decay.cumsum(-1)
-    decays = (total[:, :, None] - total[:, None, :]).clamp(-600, 0).exp().tril()
-    decays = decays.masked_fill(decays < 1e-30, 0)  # denormal numbers are slow
-    z = (decays * now[:, None] + pad((decays * before[:, None])[..., 1:], (0, 1))).to(y.dtype) @ y
+    decays = (total[:, :, None] - total[:, None, :]).clamp_(-70, 0).exp_().tril_()
+    torch.threshold_(decays, 1e-30, 0)  # denormal numbers are slow
+    weights = decays * now[:, None]
+    weights[..., :-1].addcmul_(decays[..., 1:], before[:, None, 1:])
+    z = weights.to(y.dtype) @ y
     inherited = before[:, :1].to(y.dtype) * torch.cat([y_start, y[..., :-1, -1, :]], -2)
     if len(total) > 1:
         ends = z[..., :-1, -1, :] + decays[:-1, -1, :1].to(y.dtype) * inherited[..., :-1, :]

@@ -67,9 +67,7 @@ class LinearResidual:
         if self.convex:
             features = self.q.features(x).double()
             instruments = self.q.regressors(features, domain.inputs.encode(u))
-            value = total(
-                value_weights + steps.discount * rate_weights, features[..., self.q.value_part], every
-            )
+            value = total(value_weights + steps.discount * rate_weights, features[..., self.q.value_part], every)
             cost = cost - total(rate_weights, domain.cost(x, u)[..., None], inner)
             matrix = torch.cat([total(-rate_weights, instruments, inner), value, cost], -1)
             if self.instruments:
@@ -82,9 +80,7 @@ class LinearResidual:
             matrix[..., :1] += cost
             instruments = matrix
         if self.filter is not None:
-            matrix = self.filter.beta * self.filter(
-                matrix, rows.time[begin:end], starts=rows.starts[begin:end]
-            )
+            matrix = self.filter.beta * self.filter(matrix, rows.time[begin:end], starts=rows.starts[begin:end])
         if (weight := self.q.weight(x[..., begin:end, :])) is not None:
             root = weight.sqrt()[..., None]
             matrix, instruments = root * matrix, root * instruments

@@ -50,7 +50,8 @@ class GalerkinLoss(Loss):
     """A loss whose gradient vanishes where ⟨δ, φ⟩ = 0 (39), with φ the gradient of H: Q-learning.
 
     J at the window's end comes from a target, which each call in training mode moves a share
-    `tracking` of the way to the Q-function. For a network with held or limited inputs, δ is taken relative to J, under Huber's loss.
+    `tracking` of the way to the Q-function. For a network with held or limited inputs, δ is taken
+    relative to J, under Huber's loss.
     """
 
     def __init__(self, q: QFunction, tracking: float = 0.1) -> None:
@@ -82,9 +83,7 @@ class GalerkinLoss(Loss):
         height = ((value[..., 0].detach() - domain.floor) / domain.value_scale).clamp(min=0)
         relative = delta / (0.3 + height)
         return {
-            "galerkin": self._mean(
-                windows, nn.functional.huber_loss(relative, torch.zeros_like(delta), "none", 0.3)
-            )
+            "galerkin": self._mean(windows, nn.functional.huber_loss(relative, torch.zeros_like(delta), "none", 0.3))
         }
 
 

@@ -19,9 +19,7 @@ class Linear(Plant):
     def __init__(self, A: Any = ((0, 1), (-1, -1)), B: Any = ((0,), (1,)), noise: Any = 0.0) -> None:
         self.A, self.B = (torch.tensor(np.array(np.asarray(each), dtype=float, ndmin=2)) for each in (A, B))
         if self.A.shape != (len(self.B), len(self.B)):
-            raise InputError(
-                f"A is {tuple(self.A.shape)} and B is {tuple(self.B.shape)}. They need (n, n) and (n, m)."
-            )
+            raise InputError(f"A is {tuple(self.A.shape)} and B is {tuple(self.B.shape)}. They need (n, n) and (n, m).")
         self.states, self.inputs, self.noise = (
             numbered("x", len(self.A)),
             numbered("u", self.B.shape[1]),
@@ -50,9 +48,7 @@ class Agents(Plant):
         b: Sequence[float] = (1.0, 0.66, 1.11, -0.75, 0.013),
     ) -> None:
         if len(a) != len(b):
-            raise InputError(
-                f"There are {len(a)} values of a and {len(b)} of b. Give one of each for each agent."
-            )
+            raise InputError(f"There are {len(a)} values of a and {len(b)} of b. Give one of each for each agent.")
         self.a, self.b = (torch.tensor(np.array(np.asarray(each), dtype=float)) for each in (a, b))
         self.states, self.inputs = numbered("x", len(a)), numbered("u", len(a))
 
@@ -79,9 +75,7 @@ class MarkovChain(SampledPlant):
     def __init__(self, transitions: Any) -> None:
         self.transitions = P = torch.tensor(np.array(transitions, dtype=float))
         if P.dim() != 3 or P.shape[1] != P.shape[2] or P.min() < 0 or (P.sum(-1) - 1).abs().max() > 1e-9:
-            raise InputError(
-                "transitions must be [inputs][states][states], with each row a probability distribution."
-            )
+            raise InputError("transitions must be [inputs][states][states], with each row a probability distribution.")
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
         return torch.randint(self.transitions.shape[1], (count, 1), generator=generator).double()

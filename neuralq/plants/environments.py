@@ -76,9 +76,7 @@ class Simulated:
         actor.reset()
         for step in range(length):
             u, after = system.step(x, self.period)
-            after = after.nan_to_num(_ESCAPED).clamp(
-                -_ESCAPED, _ESCAPED
-            )  # an episode that runs away costs much
+            after = after.nan_to_num(_ESCAPED).clamp(-_ESCAPED, _ESCAPED)  # an episode that runs away costs much
             ends = torch.full((count,), step == length - 1)
             if stop:
                 ends |= torch.from_numpy(stop(x.numpy(), u.numpy(), None, age.numpy()))
@@ -113,9 +111,7 @@ class Gym:
             raise InputError(f"Gymnasium cannot make {environment!r}: {error}") from error
         for kind, space in [("observations", self.env.observation_space), ("actions", self.env.action_space)]:
             if not isinstance(space, gymnasium.spaces.Box):
-                raise InputError(
-                    f"The environment's {kind} are {space}, but must be a Box. Wrap it to make them one."
-                )
+                raise InputError(f"The environment's {kind} are {space}, but must be a Box. Wrap it to make them one.")
         actions = self.env.action_space
         self.bounds = np.stack([actions.low.ravel(), actions.high.ravel()]).astype(float)
         self.signals = Signals(
@@ -127,9 +123,7 @@ class Gym:
     def problem(self, **given: Any) -> Problem:
         """Its problem, with any of `Problem`'s arguments given. The default discount looks 50 to 100 steps ahead."""
         limits = {
-            name: each
-            for name, each in zip(self.signals.inputs, self.bounds.T, strict=True)
-            if np.isfinite(each).any()
+            name: each for name, each in zip(self.signals.inputs, self.bounds.T, strict=True) if np.isfinite(each).any()
         }
         discount = min(max(4 / self.episode_steps, 0.01), 0.02) / self.period
         own: dict[str, Any] = {"discount": discount, "limits": {} if given.get("choices") else limits}
@@ -156,18 +150,12 @@ class Gym:
                 observation, reward, terminated, truncated, _ = self.env.step(action.reshape(space.shape))
                 table.append([step, -float(reward), False, *x, *action])
                 steps -= 1
-                if (
-                    terminated
-                    or truncated
-                    or (stop and stop(x[None], action[None], -float(reward), np.array([step])))
-                ):
+                if terminated or truncated or (stop and stop(x[None], action[None], -float(reward), np.array([step]))):
                     break
             table.append([step + 1, 0.0, terminated, *np.ravel(observation), *action])
         matrix = torch.from_numpy(np.array(table, dtype=float))
         if not matrix.isfinite().all():
-            raise InputError(
-                "The environment returned an observation or a reward that is not finite. Correct it."
-            )
+            raise InputError("The environment returned an observation or a reward that is not finite. Correct it.")
         x, u = matrix[:, 3:].split([len(self.signals.states), len(self.signals.inputs)], 1)
         place, costs, terminal = matrix[:, :3].T
         return Rows(self.period * place, x, u, place == 0, torch.arange(len(place)), costs, terminal > 0)

@@ -47,9 +47,7 @@ class Sinusoids(Excitation):
         self._turning = torch.cat([self.frequencies.flatten(), -self.frequencies.flatten()])
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
-        phases = math.tau * torch.rand(
-            count, self.frequencies.numel(), generator=generator, dtype=torch.float64
-        )
+        phases = math.tau * torch.rand(count, self.frequencies.numel(), generator=generator, dtype=torch.float64)
         phases[0] = 0
         return torch.cat([phases.sin(), phases.cos()], -1)
 
@@ -66,9 +64,7 @@ class Pulses(Sinusoids):
 
     def __init__(self, interval: float, width: float, amplitude: Any = 1.0) -> None:
         if not 0 < width < interval:
-            raise InputError(
-                f"Pulses of width {width} every {interval} overlap or vanish. Give 0 < width < interval."
-            )
+            raise InputError(f"Pulses of width {width} every {interval} overlap or vanish. Give 0 < width < interval.")
         super().__init__([math.tau / interval], amplitude)
         self._sharpness = math.log(2) / (1 - math.cos(math.pi * width / interval))
 
@@ -100,9 +96,7 @@ class RandomSteps(Excitation):
             return torch.stack(
                 [each[torch.randint(len(each), (count,), generator=generator)] for each in self.choices], -1
             )
-        return self.low.lerp(
-            self.high, torch.rand(count, len(self.low), generator=generator, dtype=torch.float64)
-        )
+        return self.low.lerp(self.high, torch.rand(count, len(self.low), generator=generator, dtype=torch.float64))
 
     def jump(self, xi: Tensor, period: float, generator: torch.Generator) -> Tensor:
         stays = torch.rand(xi.shape, generator=generator) * self.dwell > period

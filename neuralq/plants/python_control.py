@@ -15,9 +15,7 @@ def as_plant(system: Any) -> Plant:
     if isinstance(system, Plant):
         return system
     if not hasattr(system, "ninputs"):
-        raise InputError(
-            f"A {type(system).__name__} is no plant. Subclass nq.Plant, or give a python-control system."
-        )
+        raise InputError(f"A {type(system).__name__} is no plant. Subclass nq.Plant, or give a python-control system.")
     control = import_extra("control", "control")
     system = control.ss(system) if isinstance(system, control.TransferFunction) else system
     return _Discrete(system) if system.isdtime(strict=True) else _Continuous(system)

@@ -17,6 +17,8 @@ from neuralq.plants.python_control import as_plant
 
 Field = Callable[[Tensor], Tensor]
 _CHECK_EVERY = 25
+_LARGE_BATCH = 200
+_MOST_SUBSTEPS = 128
 _ESCAPED = (
     "The simulation ran off to infinity. Log an unstable plant under feedback, "
     "or in shorter trajectories with a smaller excitation."
@@ -62,30 +64,20 @@ def simulate(
         raise InputError(
             f"This would simulate over {limits.SIMULATED_ROWS:,} rows. Shorten it, or lengthen the period."
         )
-    x = (
-        plant.initial(trajectories, generator)
-        if start is None
-        else torch.as_tensor(start, dtype=torch.float64)
-    )
+    x = plant.initial(trajectories, generator) if start is None else torch.as_tensor(start, dtype=torch.float64)
     if x.shape[-1:] != (len(plant.states),):
-        raise InputError(
-            f"The start has shape {tuple(x.shape)}, but the states are {', '.join(plant.states)}."
-        )
+        raise InputError(f"The start has shape {tuple(x.shape)}, but the states are {', '.join(plant.states)}.")
     x = (x.expand(trajectories, -1) if x.dim() == 1 else x).to(device)
     system = System(plant, excitation, feedback, x, generator, tolerance)
     states, inputs = system.run(round(duration / period), period, hold)
     if not states.isfinite().all():
         raise InputError(_ESCAPED)
-    return Recording.from_arrays(
-        states, inputs, period=period, states=plant.states, inputs=plant.inputs, hold=hold
-    )
+    return Recording.from_arrays(states, inputs, period=period, states=plant.states, inputs=plant.inputs, hold=hold)
 
 
 def input_bounds(plant: Plant) -> Tensor:
     """`[2, m]`: the lowest and highest of each input."""
-    return torch.tensor(
-        [plant.limits.get(name, (-math.inf, math.inf)) for name in plant.inputs], dtype=torch.float64
-    ).T
+    return torch.tensor([plant.limits.get(name, (-math.inf, math.inf)) for name in plant.inputs], dtype=torch.float64).T
 
 
 class System:
@@ -125,11 +117,7 @@ class System:
         return path[..., : self.n].transpose(0, 1), inputs.transpose(0, 1)
 
     def _input(self, y: Tensor) -> Tensor:
-        u = (
-            self.excitation.output(y[:, self.n :])
-            if self.excitation
-            else y.new_zeros(len(y), len(self.plant.inputs))
-        )
+        u = self.excitation.output(y[:, self.n :]) if self.excitation else y.new_zeros(len(y), len(self.plant.inputs))
         if self.feedback is not None:
             u = u + torch.as_tensor(self.feedback(y[:, : self.n])).to(y)
         return u.clamp(*self.bounds) if self.plant.limits else u
@@ -145,6 +133,11 @@ class System:
 
         if self.noise.any():
             return self._diffuse(field, self.start, times)
+        if len(self.start) >= _LARGE_BATCH:  # where an adaptive step costs several fixed ones
+            path = [self.start[None]]
+            for part in times[1:].split(_CHECK_EVERY):
+                path.append(self._advance(field, path[-1][-1], times[: len(part) + 1], check=True))
+            return torch.cat(path)
         # The default norm averages over the batch, which would let one trajectory's error hide.
         options = {"norm": lambda error: error.abs().max(), "max_num_steps": 20_000}
         try:
@@ -162,9 +155,8 @@ class System:
     def step(self, y: Tensor, period: float) -> tuple[Tensor, Tensor]:
         """The input that is held for a period from y = (x, ξ), and y after it."""
         u = self._input(y)
-        after = self._advance(
-            lambda y: self._field(y, u), y, y.new_tensor([0, period]), self.taken % _CHECK_EVERY == 0
-        )
+        span, check = y.new_tensor([0, period]), self.taken % _CHECK_EVERY == 0
+        (after,) = self._advance(lambda y: self._field(y, u), y, span, check)
         self.taken += 1
         if isinstance(self.plant, SampledPlant):
             after[:, : self.n] = self.plant.step(y[:, : self.n], u, self.generator)
@@ -180,23 +172,23 @@ class System:
             path.append(after)
         return torch.stack(path), torch.stack([*inputs, inputs[-1]])
 
-    def _advance(self, field: Field, y: Tensor, span: Tensor, check: bool) -> Tensor:
-        """One period by Runge-Kutta, in as many substeps as the tolerance was last found to need."""
+    def _advance(self, field: Field, y: Tensor, times: Tensor, check: bool) -> Tensor:
+        """y at these even times by Runge-Kutta, in as many substeps as the tolerance was last found to need."""
 
         def integrate(substeps: int) -> Tensor:
-            grid = torch.linspace(0, float(span[1]), substeps + 1, dtype=y.dtype, device=y.device)
-            return odeint(lambda _, y: field(y), y, grid, method="rk4")[-1]
+            grid = torch.linspace(0, float(times[-1]), substeps * (len(times) - 1) + 1, dtype=y.dtype, device=y.device)
+            return odeint(lambda _, y: field(y), y, grid, method="rk4")[substeps::substeps]
 
         if self.noise.any():
-            return self._diffuse(field, y, span)[-1]
-        after = integrate(self.substeps)
-        while check and self.substeps < 64 and y.isfinite().all():
-            finer = integrate(2 * self.substeps)
-            # A hundredfold margin on the error of one step, which is how a tolerance is usually met.
-            if ((finer - after).abs() <= 100 * self.tolerance * finer.abs().amax(0) + 1e-14).all():
+            return self._diffuse(field, y, times)[1:]
+        path = integrate(self.substeps)
+        while check and self.substeps < _MOST_SUBSTEPS and y.isfinite().all():
+            coarse, path = path, integrate(2 * self.substeps)
+            # Halving the step leaves a fifteenth of the difference as the error.
+            if ((path - coarse).abs() <= 15 * len(times) * self.tolerance * path.abs().amax((0, 1)) + 1e-14).all():
                 break
-            after, self.substeps = finer, 2 * self.substeps
-        return after
+            self.substeps *= 2
+        return path
 
     def _diffuse(self, field: Field, y: Tensor, times: Tensor) -> Tensor:
         import torchsde

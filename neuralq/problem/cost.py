@@ -25,9 +25,7 @@ class Cost(nn.Module):
     Q: Tensor
     R: Tensor
 
-    def __init__(
-        self, problem: Problem, states: Sequence[str], inputs: Sequence[str], *, separable: bool
-    ) -> None:
+    def __init__(self, problem: Problem, states: Sequence[str], inputs: Sequence[str], *, separable: bool) -> None:
         super().__init__()
         problem.check_names(states, inputs)
         self.problem, self.states, self.inputs = problem, list(states), list(inputs)
@@ -83,9 +81,7 @@ class Cost(nn.Module):
                 self._check_input_terms(x[::thin], inputs)
         weight = self.weight(x)
         if not (weight.isfinite().all() and weight.min() >= 0 and weight.max() > 0):
-            raise InputError(
-                "The weight must be finite and not negative on the data, and positive somewhere."
-            )
+            raise InputError("The weight must be finite and not negative on the data, and positive somewhere.")
 
     def _unwrapped(self, x: Tensor, u: Tensor) -> Tensor:
         if self.problem.Q is not None:
@@ -107,9 +103,7 @@ class Cost(nn.Module):
     def _require_finite(self, c: Tensor, x: Tensor, u: Tensor) -> None:
         if not c.isfinite().all():
             row = torch.cat([x, u], -1)[~c.isfinite()][0].tolist()
-            where = ", ".join(
-                f"{name} = {v:.4g}" for name, v in zip(self.states + self.inputs, row, strict=True)
-            )
+            where = ", ".join(f"{name} = {v:.4g}" for name, v in zip(self.states + self.inputs, row, strict=True))
             raise InputError(f"The cost is not finite at {where}, which the data reach. Correct the cost.")
 
     def _find_goal(self, x: Tensor, u: Tensor, inputs: InputSet) -> Tensor:
@@ -139,9 +133,7 @@ class Cost(nn.Module):
     def _check_input_terms(self, x: Tensor, inputs: InputSet) -> None:
         self.separable = False
         slope, curvature = self.input_terms(x, inputs)
-        v = 2 * torch.randn(slope.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(0)).to(
-            x.device
-        )
+        v = 2 * torch.randn(slope.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(0)).to(x.device)
         middle, moved = self(x, inputs.centre), self(x, inputs.centre + inputs.scale * v)
         rounding = 1e-12 * torch.maximum(middle.abs(), moved.abs()).max()
         mismatch = (moved - middle - quadratic(slope, curvature, v)).abs().max()

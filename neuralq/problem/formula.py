@@ -79,9 +79,7 @@ class Formula:
 
     def _check(self, node: ast.AST, depth: int) -> None:
         if depth > limits.FORMULA_DEPTH:
-            raise self._refusal(
-                f"chains more than {limits.FORMULA_DEPTH} operations. Group terms in brackets"
-            )
+            raise self._refusal(f"chains more than {limits.FORMULA_DEPTH} operations. Group terms in brackets")
         operands: list[ast.expr] = []
         match node:
             case ast.Constant(value=int() | float() as value) if type(value) is not bool and value < 1e300:

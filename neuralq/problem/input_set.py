@@ -28,9 +28,7 @@ class InputSet(nn.Module):
     def __init__(self, problem: Problem, names: Sequence[str], *, indicators: bool = False) -> None:
         super().__init__()
         self.limited, self.finite, self.indicators = bool(problem.limits), bool(problem.choices), indicators
-        spans = {
-            name: (min(values), max(values)) for name, values in {**problem.limits, **problem.choices}.items()
-        }
+        spans = {name: (min(values), max(values)) for name, values in {**problem.limits, **problem.choices}.items()}
         bounds = torch.tensor([spans.get(name, (-math.inf, math.inf)) for name in names], dtype=torch.float64)
         combinations = list(itertools.product(*(problem.choices.get(name, ()) for name in names)))
         self.register_buffer("choices", bounds.new_tensor(combinations).reshape(-1, len(names)))

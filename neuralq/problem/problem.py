@@ -42,9 +42,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         if not 0 <= self.discount < math.inf:
-            raise InputError(
-                f"The discount is {self.discount}. Give a rate per unit of time, or 0 for total cost."
-            )
+            raise InputError(f"The discount is {self.discount}. Give a rate per unit of time, or 0 for total cost.")
         if not 0 < self.rho < math.inf:
             raise InputError(f"rho is {self.rho}. Give a positive time.")
         if (self.Q is None) != (self.R is None) or (self.Q is not None and self.cost is not None):
@@ -57,9 +55,7 @@ class Problem:
             object.__setattr__(self, "R", _square("R", self.R))
         # Plain lists and floats, so that a problem is saved as JSON.
         object.__setattr__(self, "discount", float(self.discount))
-        object.__setattr__(
-            self, "angles", [self.angles] if isinstance(self.angles, str) else list(self.angles)
-        )
+        object.__setattr__(self, "angles", [self.angles] if isinstance(self.angles, str) else list(self.angles))
         for key in ("limits", "choices"):
             table = {name: [float(value) for value in values] for name, values in getattr(self, key).items()}
             object.__setattr__(self, key, table)
@@ -88,9 +84,7 @@ class Problem:
         ]:
             for name in getattr(self, key):
                 if name not in known:
-                    raise InputError(
-                        f"{key} names {name!r}, but the {kind} are {', '.join(known)}. Correct it."
-                    )
+                    raise InputError(f"{key} names {name!r}, but the {kind} are {', '.join(known)}. Correct it.")
         if self.choices and len(self.choices) != len(inputs):
             raise InputError(f"choices must list the values of every input: {', '.join(inputs)}.")
         for key, matrix, names in [("Q", self.Q, states), ("R", self.R, inputs)]:
@@ -104,18 +98,12 @@ class Problem:
             raise InputError("Give either limits or choices for the inputs, not both.")
         for name, bounds in self.limits.items():
             if len(bounds) != 2 or not bounds[0] < bounds[1]:
-                raise InputError(
-                    f"The limits of {name} are {bounds}. Give [lowest, highest], the lowest first."
-                )
+                raise InputError(f"The limits of {name} are {bounds}. Give [lowest, highest], the lowest first.")
         for name, values in self.choices.items():
             if len(set(values)) < max(2, len(values)) or not all(map(math.isfinite, values)):
-                raise InputError(
-                    f"The choices of {name} are {values}. Give two or more different finite values."
-                )
+                raise InputError(f"The choices of {name} are {values}. Give two or more different finite values.")
         if math.prod(map(len, self.choices.values())) > size_limits.CHOICES:
-            raise InputError(
-                f"The choices make over {size_limits.CHOICES:,} combinations. Use limits instead."
-            )
+            raise InputError(f"The choices make over {size_limits.CHOICES:,} combinations. Use limits instead.")
 
 
 def _square(name: str, values: Any) -> list[list[float]]:
@@ -123,12 +111,7 @@ def _square(name: str, values: Any) -> list[list[float]]:
         matrix = np.atleast_2d(np.asarray(values, dtype=float))
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a matrix of numbers, with rows of equal length.") from None
-    if (
-        matrix.ndim != 2
-        or matrix.shape[0] != matrix.shape[1]
-        or not matrix.size
-        or not np.isfinite(matrix).all()
-    ):
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size or not np.isfinite(matrix).all():
         raise InputError(f"{name} has shape {matrix.shape}. Give a square matrix of finite numbers.")
     if np.linalg.eigvalsh(matrix + matrix.T)[0] < -1e-9 * np.abs(matrix).max():
         raise InputError(f"{name} has a negative eigenvalue, so the cost has no least value. Correct {name}.")

@@ -40,9 +40,7 @@ class QFunction(nn.Module):
         if isinstance(problem, Domain):
             self.domain = problem
         elif data is None:
-            raise InputError(
-                f"A Q-function takes its scales from data. Call {type(self).__name__}(problem, data)."
-            )
+            raise InputError(f"A Q-function takes its scales from data. Call {type(self).__name__}(problem, data).")
         else:
             self.domain = Domain.from_data(problem, data, history=history, scale_inputs=scale_inputs)
 
@@ -56,9 +54,7 @@ class QFunction(nn.Module):
 
     def forward(self, x: Tensor, u: Tensor) -> Tensor:
         """H(x, u)."""
-        value, advantage, _ = self.terms(
-            self._checked(x, self.names), self._checked(u, self.domain.signals.inputs)
-        )
+        value, advantage, _ = self.terms(self._checked(x, self.names), self._checked(u, self.domain.signals.inputs))
         return _like(self.problem.value_rate * value + advantage, x)
 
     def value(self, x: Tensor) -> Tensor:
@@ -137,7 +133,5 @@ def call_in_own_dtype(module: nn.Module, z: Tensor) -> Tensor:
             "state with any history, and each angle as a sine and a cosine."
         ) from error
     if out.dim() != 2:
-        raise InputError(
-            f"{type(module).__name__} returned shape {tuple(out.shape)}. Return [rows, features]."
-        )
+        raise InputError(f"{type(module).__name__} returned shape {tuple(out.shape)}. Return [rows, features].")
     return out.reshape(*z.shape[:-1], -1)

@@ -137,9 +137,7 @@ class RBF(Basis):
     def __init__(self, size: int | None = None) -> None:
         super().__init__()
         if size is not None and size < 2:
-            raise InputError(
-                f"An RBF basis of size {size} is too small. Leave the size out, or give 2 or more."
-            )
+            raise InputError(f"An RBF basis of size {size} is too small. Leave the size out, or give 2 or more.")
         require_size(size or 0)
         self.size = size
         self.register_buffer("centres", torch.zeros(0, dtype=torch.float64))
@@ -169,10 +167,10 @@ class RBF(Basis):
         return {"name": "RBF", "size": self.size}
 
     def _kernel(self, z: Tensor) -> Tensor:
-        squares = (z * z).sum(-1, keepdim=True) + (self.centres**2).sum(-1) - (2 * z) @ self.centres.T
-        squares = (squares / self._WIDTH**2).clamp(min=1e-30)
-        distance = squares.sqrt()
-        return (1 + distance).add(squares, alpha=1 / 3) * torch.exp(-distance)
+        z, centres = z / self._WIDTH, self.centres / self._WIDTH
+        squares = nn.functional.linear(-2 * z, centres, centres.square().sum(-1)).add_(z.square().sum(-1, keepdim=True))
+        distance = squares.clamp_(min=1e-30).sqrt()
+        return distance.add(squares, alpha=1 / 3).add_(1) * distance.neg().exp_()
 
 
 class Indicators(Basis):
@@ -241,9 +239,7 @@ class Custom(Basis):
         self.module = module
 
     def raw(self, x: Tensor, domain: Domain) -> Tensor:
-        return nn.functional.pad(
-            call_in_own_dtype(self.module, domain.scaling(x)).to(x.dtype), (1, 0), value=1
-        )
+        return nn.functional.pad(call_in_own_dtype(self.module, domain.scaling(x)).to(x.dtype), (1, 0), value=1)
 
     def parts(self, size: int) -> tuple[slice, slice, slice]:
         return slice(0, size), slice(0, size), slice(0, 1)

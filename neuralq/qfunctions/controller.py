@@ -55,6 +55,9 @@ class Controller:
 
     def __init__(self, q: "QFunction") -> None:
         self._feedback = Feedback(copy.deepcopy(q).to("cpu").eval().requires_grad_(False))
+        for module in self._feedback.modules():
+            # This copy never changes, and nn.Module's lookup of its parts would take a third of each call.
+            vars(module).update(module._parameters, **module._buffers, **module._modules)
         domain = self._feedback.q.domain
         self.period: float = domain.period
         self.measurements, self.inputs = list(domain.signals.states), list(domain.signals.inputs)

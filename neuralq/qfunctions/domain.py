@@ -39,6 +39,7 @@ class Domain(nn.Module):
 
     cost_scale: Tensor
     value_scale: Tensor
+    curvature_scale: Tensor
     floor: Tensor
     margin: Tensor
     ceiling: Tensor
@@ -79,15 +80,11 @@ class Domain(nn.Module):
         problem.check_names(data.signals.states, data.signals.inputs)
         rows = data.excerpt()
         if not problem.knows_cost and rows.costs is None:
-            raise InputError(
-                "The problem has no cost. Give a formula or a function as cost, or give Q and R."
-            )
+            raise InputError("The problem has no cost. Give a formula or a function as cost, or give Q and R.")
         is_angle = torch.tensor([name in problem.angles for name in data.signals.states])
         if history is None:
             history = choose_history(rows, is_angle) if data.signals.partial else History()
-        indicators = InputSet(problem, data.signals.inputs).are_choices(
-            rows.inputs[..., thin(len(rows), 4096), :]
-        )
+        indicators = InputSet(problem, data.signals.inputs).are_choices(rows.inputs[..., thin(len(rows), 4096), :])
         pace = steps_to_move(rows, is_angle)
         domain = cls(problem, data.signals, data.period, history, pace, data.agents, indicators=indicators)
         domain._calibrate(data, scale_inputs)
@@ -116,9 +113,7 @@ class Domain(nn.Module):
 
     def excerpt(self, data: Recording, size: int = EXCERPT_ROWS, phase: int = 0) -> Steps:
         self.require_match(data)
-        steps = self.steps(
-            self.history.apply(data.excerpt(size, phase).to(self.low.device), self.cost.is_angle)
-        )
+        steps = self.steps(self.history.apply(data.excerpt(size, phase).to(self.low.device), self.cost.is_angle))
         if not len(steps.firsts):
             raise InputError(
                 f"No trajectory has the {self.history.depth + steps.panel + 1} rows needed. Record longer ones."
@@ -127,9 +122,7 @@ class Domain(nn.Module):
 
     def stream(self, data: Recording, size: int = CHUNK_ROWS) -> Iterator[Rows]:
         self.require_match(data)
-        return self.history.stream(
-            (rows.to(self.low.device) for rows in data.chunks(size)), self.cost.is_angle
-        )
+        return self.history.stream((rows.to(self.low.device) for rows in data.chunks(size)), self.cost.is_angle)
 
     def steps(self, rows: Rows) -> Steps:
         def cost(x: Tensor, u: Tensor) -> Tensor:
@@ -141,9 +134,7 @@ class Domain(nn.Module):
     def require_match(self, data: Recording) -> None:
         mine, theirs = self.signals, data.signals
         if ([*mine.states], [*mine.inputs], mine.hold) != ([*theirs.states], [*theirs.inputs], theirs.hold):
-            raise InputError(
-                f"The Q-function is for {mine}, but the recording has {theirs}. Name them alike."
-            )
+            raise InputError(f"The Q-function is for {mine}, but the recording has {theirs}. Name them alike.")
         if (mine.hold or self.history.depth) and not math.isclose(self.period, data.period, rel_tol=0.1):
             raise InputError(
                 f"The Q-function is for a period of {self.period:.4g}, but the recording's is {data.period:.4g}. "
@@ -203,9 +194,7 @@ class Domain(nn.Module):
     def _calibrate(self, data: Recording, scale_inputs: bool) -> None:
         rows = self.history.apply(data.excerpt(), self.cost.is_angle)
         if not len(rows):
-            raise InputError(
-                f"No trajectory has the {self.history.depth + 1} rows that {self.history} needs."
-            )
+            raise InputError(f"No trajectory has the {self.history.depth + 1} rows that {self.history} needs.")
         x, u = self._sample(rows.states), self._sample(rows.inputs)
         if scale_inputs:
             self.inputs.calibrate(u)
@@ -224,11 +213,7 @@ class Domain(nn.Module):
         self.cost_scale = next(
             (each for each in variations if each > 1e-9 * variations[-1]), torch.ones_like(self.floor)
         )
-        if (
-            self.problem.knows_cost
-            and not self.problem.discount
-            and abs(self._goal_cost()) > 1e-6 * self.cost_scale
-        ):
+        if self.problem.knows_cost and not self.problem.discount and abs(self._goal_cost()) > 1e-6 * self.cost_scale:
             raise InputError(
                 "Total cost (discount = 0) needs a goal that costs nothing to stay at, but the least cost is "
                 f"{float(self._goal_cost()):.4g}. Give a discount."
@@ -236,16 +221,11 @@ class Domain(nn.Module):
         horizon = 1 / max(self.problem.discount, self.rate / 4)
         if self.problem.discount and rows.terminal is not None and rows.terminal.any():
             # Ending an episode then matters as much as any cost does.
-            self.cost_scale = self.cost_scale.maximum(
-                rates.mean().abs() / (3 * self.problem.discount * horizon)
-            )
+            self.cost_scale = self.cost_scale.maximum(rates.mean().abs() / (3 * self.problem.discount * horizon))
         self.value_scale = self.cost_scale * horizon
+        self.curvature_scale = 0.2 * self.cost_scale / self.pace  # S is of order the period
         # Without limits a curvature near zero would send the minimiser to infinity.
-        known = (
-            torch.linalg.eigvalsh(self.cost.curvature)[0]
-            if self.cost.separable
-            else self.cost.curvature.sum() * 0
-        )
+        known = torch.linalg.eigvalsh(self.cost.curvature)[0] if self.cost.separable else self.cost.curvature.sum() * 0
         bounded = bool((self.inputs.upper - self.inputs.lower).isfinite().all())
         self.least_curvature = 1e-9 * self.cost_scale if known <= 0 else known * (1e-6 if bounded else 0.25)
 

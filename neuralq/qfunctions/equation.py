@@ -20,30 +20,22 @@ def policy_equation(q: "LinearQ", digits: int) -> str:
     x, names, columns = _terms(q)
     dependence = q.dependence(x)
     if not isinstance(dependence, BoxDependence):
-        return (
-            f"{', '.join(inputs)} = the choice with the least H, from a table of {len(domain.inputs.choices)}"
-        )
+        return f"{', '.join(inputs)} = the choice with the least H, from a table of {len(domain.inputs.choices)}"
 
     def written(values: Tensor) -> str | None:
         """As a sum of the terms, if it is one."""
         sizes = columns.norm(dim=0).clamp(min=1e-300)
-        shares = torch.linalg.lstsq(columns / sizes, values.double().cpu()[:, None], driver="gelsd").solution[
-            :, 0
-        ]
+        shares = torch.linalg.lstsq(columns / sizes, values.double().cpu()[:, None], driver="gelsd").solution[:, 0]
         if ((columns / sizes) @ shares - values.cpu()).norm() > 1e-5 * values.norm():
             return None
         terms = zip((shares / sizes).tolist(), shares.abs() > 1e-9 * shares.abs().max(), names, strict=True)
-        text = " + ".join(
-            f"{weight:.{digits}g}{'*' * bool(name)}{name}" for weight, shown, name in terms if shown
-        )
+        text = " + ".join(f"{weight:.{digits}g}{'*' * bool(name)}{name}" for weight, shown, name in terms if shown)
         return text.replace("+ -", "- ") or "0"
 
     sums = [written(column) for column in dependence.policy(limited=False).T]
     if not all(sums):
         # H's slope b and curvature C in the inputs' own units.
-        curvature = (dependence.curvature / domain.inputs.scale / domain.inputs.scale[:, None]).expand(
-            len(x), -1, -1
-        )
+        curvature = (dependence.curvature / domain.inputs.scale / domain.inputs.scale[:, None]).expand(len(x), -1, -1)
         slope = dependence.slope / domain.inputs.scale - curvature @ domain.inputs.centre
         b, C = [written(each) for each in slope.T], [written(each) for each in curvature.flatten(1).T]
         if not all(b + C):
@@ -73,21 +65,14 @@ def _terms(q: "LinearQ") -> tuple[Tensor, list[str], Tensor]:
         labels = list(q.names)
         for i in domain.scaling.angles.tolist():
             goal = float(domain.cost.goal[i])
-            labels[i] = (
-                f"wrap({labels[i]})" if abs(goal) < 1e-6 else f"({goal:.8g} + wrap({labels[i]} - {goal:.8g}))"
-            )
-        degrees = (
-            itertools.combinations_with_replacement(range(len(labels)), k) for k in range(q.basis.degree)
-        )
+            labels[i] = f"wrap({labels[i]})" if abs(goal) < 1e-6 else f"({goal:.8g} + wrap({labels[i]} - {goal:.8g}))"
+        degrees = (itertools.combinations_with_replacement(range(len(labels)), k) for k in range(q.basis.degree))
         monomials = list(itertools.chain.from_iterable(degrees))
         names = [
-            "*".join(labels[i] + f"**{power}" * (power > 1) for i, power in Counter(each).items())
-            for each in monomials
+            "*".join(labels[i] + f"**{power}" * (power > 1) for i, power in Counter(each).items()) for each in monomials
         ]
         return x, names, torch.stack([x[:, list(each)].prod(-1) for each in monomials], -1).double().cpu()
-    columns = torch.nn.functional.pad(
-        q.features(x)[:, max(1, q.gain_part.start) : q.gain_part.stop], (1, 0), value=1
-    )
+    columns = torch.nn.functional.pad(q.features(x)[:, max(1, q.gain_part.start) : q.gain_part.stop], (1, 0), value=1)
     if isinstance(q.basis, Formulas):
         names = [text if text.isidentifier() else f"({text})" for text in q.basis.input_terms]
     else:

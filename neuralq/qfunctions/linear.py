@@ -31,6 +31,9 @@ class LinearQ(QFunction):
         history: for `outputs`, in place of the one chosen on held-out data.
     """
 
+    pairs: Tensor
+    pair_place: Tensor
+
     def __init__(
         self,
         problem: Problem | Domain,
@@ -61,9 +64,7 @@ class LinearQ(QFunction):
         m = domain.inputs.width
         pairs = torch.triu_indices(m, m, device=domain.low.device)
         place = torch.zeros(m, m, dtype=torch.long, device=pairs.device)
-        place[pairs[0], pairs[1]] = place[pairs[1], pairs[0]] = torch.arange(
-            pairs.shape[1], device=pairs.device
-        )
+        place[pairs[0], pairs[1]] = place[pairs[1], pairs[0]] = torch.arange(pairs.shape[1], device=pairs.device)
         self.register_buffer("pairs", pairs, persistent=False)
         self.register_buffer("pair_place", place, persistent=False)
         parts = [self.level_part, self.gain_part, self.curvature_part]
@@ -99,7 +100,7 @@ class LinearQ(QFunction):
             (v[..., None] * features[..., None, self.gain_part]).flatten(-2),
         ]
         if self.domain.learns_curvature:
-            i, j = self.get_buffer("pairs")
+            i, j = self.pairs
             products = v[..., i] * v[..., j] / (1 + (i == j))
             columns.append((products[..., None] * features[..., None, self.curvature_part]).flatten(-2))
         return torch.cat(columns, -1)
@@ -114,7 +115,7 @@ class LinearQ(QFunction):
         if used.shape[-1] == 1 and used.dim() > 1:  # a constant S is factored once, not once for each row
             used = used[..., :1, :]
         S = used @ curvature.unflatten(-1, (self.heads[2], -1)).mT
-        return self.domain.dependence(x, F, S[..., self.get_buffer("pair_place")])
+        return self.domain.dependence(x, F, S[..., self.pair_place] if self.heads[2] > 1 else S[..., None])
 
     def level(self, features: Tensor, theta: Tensor) -> Tensor:
         """E(x), for weights `theta` in physical units."""
@@ -192,14 +193,9 @@ class LinearQ(QFunction):
         checks = torch.linspace(-1.9, 1.7, 5 * len(origin)).to(origin).reshape(-1, 5).T.cos().mul(7).sin()
         moves = torch.cat([0 * origin[None], torch.diag(steps), checks * steps])
         x = origin + moves
-        u = self.respond(x, self.features(x), self.units[1] * self.theta if theta is None else theta).policy(
-            False
-        )
+        u = self.respond(x, self.features(x), self.units[1] * self.theta if theta is None else theta).policy(False)
         K = (u[..., :1, :] - u[..., 1 : len(steps) + 1, :]).mT / steps
-        if (
-            not (u - u[..., :1, :] + moves @ K.mT).abs().max()
-            <= 1e3 * torch.finfo(u.dtype).eps ** 0.75 * u.abs().max()
-        ):
+        if not (u - u[..., :1, :] + moves @ K.mT).abs().max() <= 1e3 * torch.finfo(u.dtype).eps ** 0.75 * u.abs().max():
             return None
         return K, u[..., 0, :] + K @ origin
 

@@ -66,24 +66,22 @@ class MLP(QFunction):
 
     def features(self, x: Tensor) -> Tensor:
         z = self.domain.scaling(x)
-        return (
-            call_in_own_dtype(self.trunk, z)
-            if self.layers is None
-            else self.trunk(z.to(self.head.weight.dtype))
-        )
+        return call_in_own_dtype(self.trunk, z) if self.layers is None else self.trunk(z.to(self.head.weight.dtype))
 
     def value_of(self, x: Tensor) -> Tensor:
-        return self._value(self._heads(x)[0])
+        return self._value(self.head(self.features(x)))
 
     def dependence(self, x: Tensor) -> Dependence:
-        return self._dependence(x, *self._heads(x)[2:])
+        return self._dependence(x, self.head(self.features(x)))
 
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
-        value, raw_slack, F, S = self._heads(x)
-        dependence = self._dependence(x, F, S)
+        heads = self.head(self.features(x))
+        dependence = self._dependence(x, heads)
         advantage = dependence.at(u) - dependence.least()[0]
         return Terms(
-            self._value(value), advantage, self.domain.cost_scale * raw_slack.squeeze(-1) if slack else None
+            self._value(heads),
+            advantage,
+            self.domain.cost_scale * heads[..., 1].to(x.dtype) if slack else None,
         )
 
     @torch.no_grad()
@@ -102,28 +100,22 @@ class MLP(QFunction):
             return [24, 24]
         return [64] * (2 if len(self.names) <= 3 else 3)
 
-    def _heads(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Raw J, slack and F in the dtype of x, and raw S in the network's."""
-        out = self.head(self.features(x))
-        return *out.to(x.dtype).split_with_sizes(self.sizes, -1)[:3], out[..., 2 + self.m :]
+    def _value(self, heads: Tensor) -> Tensor:
+        return torch.addcmul(self.domain.floor, heads[..., 0].to(self.domain.floor.dtype), self.domain.value_scale)
 
-    def _value(self, raw: Tensor) -> Tensor:
-        return torch.addcmul(self.domain.floor, raw.squeeze(-1), self.domain.value_scale)
-
-    def _dependence(self, x: Tensor, F: Tensor, raw: Tensor) -> Dependence:
+    def _dependence(self, x: Tensor, heads: Tensor) -> Dependence:
         domain = self.domain
-        unit, S = domain.cost_scale, None
-        if domain.learns_curvature:
-            # S is of order the period; it is positive definite by construction.
-            raw = raw.unflatten(-1, (self.m, self.m))
+        _, _, F, raw = heads.split_with_sizes(self.sizes, -1)
+        S = None
+        if domain.learns_curvature:  # positive definite by construction
             if self.m == 1:
-                S = nn.functional.softplus(raw)
+                S = nn.functional.softplus(raw).unsqueeze(-1)
             else:
-                factor = raw + torch.eye(self.m, dtype=raw.dtype, device=raw.device) * 0.8
-                S = (factor[..., None, :] * factor[..., None, :, :]).sum(-1)
-                S = S + 1e-4 * torch.eye(self.m, dtype=raw.dtype, device=raw.device)
-            S = S.to(F.dtype) * (unit * (0.2 / max(domain.pace, 1)))
-        return domain.dependence(x, unit * F, S, convex=True)
+                identity = torch.eye(self.m, dtype=raw.dtype, device=raw.device)
+                factor = raw.unflatten(-1, (self.m, self.m)) + 0.8 * identity
+                S = (factor[..., None, :] * factor[..., None, :, :]).sum(-1) + 1e-4 * identity
+            S = S.to(x.dtype) * domain.curvature_scale
+        return domain.dependence(x, F.to(x.dtype) * domain.cost_scale, S, convex=True)
 
 
 def _layers(size: int, widths: Sequence[int], smooth: bool) -> nn.Sequential:

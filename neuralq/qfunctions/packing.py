@@ -32,9 +32,7 @@ def pack(q: QFunction) -> dict[str, Tensor]:
     return q.state_dict() | {_DESCRIPTION: torch.frombuffer(text, dtype=torch.uint8)}
 
 
-def unpack(
-    packed: Mapping[str, Tensor], module: nn.Module | None, cost: Callable[..., Tensor] | None
-) -> QFunction:
+def unpack(packed: Mapping[str, Tensor], module: nn.Module | None, cost: Callable[..., Tensor] | None) -> QFunction:
     tensors = dict(packed)
     return rebuild(json.loads(tensors.pop(_DESCRIPTION).numpy().tobytes()), tensors, module, cost)
 
@@ -68,9 +66,7 @@ def rebuild(
     if settings["name"] == "MLP":
         q = MLP(domain, trunk=module, layers=settings["layers"])
     else:
-        q = LinearQ(
-            domain, basis=module if is_custom else _BASES[basis.pop("name")](**basis), tied=settings["tied"]
-        )
+        q = LinearQ(domain, basis=module if is_custom else _BASES[basis.pop("name")](**basis), tied=settings["tied"])
         _adopt(q.basis, "basis.", tensors)
         q.lay_out()
     try:
@@ -91,9 +87,7 @@ def _domain(description: dict[str, Any], cost: Callable[..., Tensor] | None) -> 
             else "This Q-function holds its own cost. Leave cost out."
         )
     signals, history = Signals(**description.pop("signals")), History(**description.pop("history"))
-    return Domain(
-        Problem(**problem | ({"cost": cost} if cost else {})), signals, history=history, **description
-    )
+    return Domain(Problem(**problem | ({"cost": cost} if cost else {})), signals, history=history, **description)
 
 
 def _adopt(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> None:

@@ -1,5 +1,7 @@
 """From a state in physical units to numbers of order one."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -17,7 +19,9 @@ class Scaling(nn.Module):
     angles: Tensor
     angle_origin: Tensor
     circle_centre: Tensor
-    circle_scale: Tensor
+    circle_matrix: Tensor
+    turns: Tensor
+    phases: Tensor
     angle_scale: Tensor
 
     def __init__(self) -> None:
@@ -37,22 +41,24 @@ class Scaling(nn.Module):
         self.angle_origin = goal[self.angles]
         turned = x[:, self.angles] - self.angle_origin
         self.angle_scale = centre_and_scale(wrap(turned))[1]
-        circle = torch.cat([turned.sin(), turned.cos()], -1)
-        self.circle_centre, scales = centre_and_scale(circle)
+        # A sine and a cosine of each angle are one call: sin(turns x + phases).
+        self.turns = torch.eye(size).to(x)[self.angles].repeat(2, 1)
+        self.phases = torch.cat([-self.angle_origin, math.pi / 2 - self.angle_origin])
+        centre, scales = centre_and_scale((x @ self.turns.T + self.phases).sin())
         # One scale for both, so that the circle stays round.
-        self.circle_scale = scales.reshape(2, -1).amax(0).repeat(2)
+        scales = scales.reshape(2, -1).amax(0).repeat(2)
+        self.circle_centre = torch.cat([self.centre, centre])
+        self.circle_matrix = torch.block_diag(self.matrix, torch.diag(1 / scales))
 
     def forward(self, x: Tensor, periodic: bool = True) -> Tensor:
         """Angles come last: as sines, then cosines, or else as the turn from the goal."""
-        z = (x - self.centre) @ self.matrix
         if not self.angles.numel():
-            return z
-        turned = x.index_select(-1, self.angles) - self.angle_origin
-        if not periodic:
-            return torch.cat([z, wrap(turned) / self.angle_scale], -1)
-        return torch.cat(
-            [z, (torch.cat([turned.sin(), turned.cos()], -1) - self.circle_centre) / self.circle_scale], -1
-        )
+            return (x - self.centre) @ self.matrix
+        if periodic:
+            circle = nn.functional.linear(x, self.turns, self.phases).sin()
+            return (torch.cat([x, circle], -1) - self.circle_centre) @ self.circle_matrix
+        turned = wrap(x.index_select(-1, self.angles) - self.angle_origin)
+        return torch.cat([(x - self.centre) @ self.matrix, turned / self.angle_scale], -1)
 
 
 def farthest_points(z: Tensor, count: int) -> Tensor:

@@ -23,9 +23,7 @@ FORMAT_VERSION = 1
 def save(q: QFunction, path: str | PathLike[str]) -> None:
     """Save a Q-function with its cost, limits, scaling and names. The write is atomic."""
     if not isinstance(q, QFunction):
-        raise InputError(
-            f"nq.save takes a Q-function, not a {type(q).__name__}. Call nq.save(result.q, path)."
-        )
+        raise InputError(f"nq.save takes a Q-function, not a {type(q).__name__}. Call nq.save(result.q, path).")
     write(Path(path), "Q-function", packing.describe(q), q.state_dict())
 
 
@@ -50,10 +48,7 @@ def load(
 
 
 def write(path: Path, content: str, description: Any, tensors: Mapping[str, Tensor]) -> None:
-    copies = {
-        name: each.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for name, each in tensors.items()
-    }
+    copies = {name: each.detach().cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
     header = {"version": FORMAT_VERSION, "content": content, "description": description}
     header["checksum"] = _checksum(description, copies)
     # One key, because safetensors writes several in a random order.
@@ -66,17 +61,11 @@ def read(path: Path, content: str) -> tuple[Any, dict[str, Tensor]]:
             header = json.loads((file.metadata() or {}).get("neuralq", "{}"))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except FileNotFoundError:
-        raise InputError(
-            f"{path} does not exist. A rejected or unfinished run saves no Q-function."
-        ) from None
+        raise InputError(f"{path} does not exist. A rejected or unfinished run saves no Q-function.") from None
     except (safetensors.SafetensorError, OSError, ValueError) as error:
-        raise InputError(
-            f"{path} is cut short, damaged or no checkpoint ({error}). Restore it from a copy."
-        ) from None
+        raise InputError(f"{path} is cut short, damaged or no checkpoint ({error}). Restore it from a copy.") from None
     if not isinstance(header, dict) or not isinstance(header.get("version"), int):
-        raise InputError(
-            f"{path} is a safetensors file, but neuralq did not write it. Give one that it saved."
-        )
+        raise InputError(f"{path} is a safetensors file, but neuralq did not write it. Give one that it saved.")
     if header["version"] > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {header['version']}, newer than the {FORMAT_VERSION} that this "

@@ -35,13 +35,11 @@ class _Stateful(nn.Module):
             return self.feedback.act(y).to(measurement.dtype)
         kept = state[:, 1:].unflatten(1, self.shape).to(y.dtype)
         u, memory = self.feedback(y, torch.where(state[:, :1, None] > 0, kept, self.feedback.at_rest(y)))
-        return u.to(measurement.dtype), torch.cat([torch.ones_like(u[:, :1]), memory.flatten(1)], 1).to(
-            state.dtype
-        )
+        return u.to(measurement.dtype), torch.cat([torch.ones_like(u[:, :1]), memory.flatten(1)], 1).to(state.dtype)
 
 
 def export_onnx(q: QFunction, path: str | PathLike[str]) -> None:
-    """Write the controller, with its scaling, angles and limits, as float32 `measurement[batch, n]` to `input[batch, m]`.
+    """Write the whole controller, as float32 `measurement[batch, n]` to `input[batch, m]`.
 
     With a history it also takes `state` and returns `next_state`. Begin with a state of zeros.
     """

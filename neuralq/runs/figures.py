@@ -79,11 +79,7 @@ def _maps(q: QFunction, x: Tensor, axes: list[Axes], differenced: bool) -> None:
     counts, *edges = np.histogram2d(across, up, bins=_GRID)
     mesh = np.meshgrid(*((each[1:] + each[:-1]) / 2 for each in edges), indexing="ij")
     if x.shape[-1] == 2:
-        grid = (
-            torch.tensor(np.stack([mesh[0], mesh[0] - mesh[1] if differenced else mesh[1]], -1))
-            .to(x)
-            .flatten(0, 1)
-        )
+        grid = torch.tensor(np.stack([mesh[0], mesh[0] - mesh[1] if differenced else mesh[1]], -1)).to(x).flatten(0, 1)
         maps = _outputs(q, grid).reshape(-1, _GRID, _GRID)
         covered = q.domain.covers(grid).reshape(_GRID, _GRID).cpu().numpy()
     else:
@@ -101,9 +97,7 @@ def _maps(q: QFunction, x: Tensor, axes: list[Axes], differenced: bool) -> None:
         low, high = np.nan_to_num(
             [values[covered].min(initial=np.inf), values[covered].max(initial=-np.inf)], posinf=0, neginf=0
         )
-        colours = each.pcolormesh(
-            *mesh, values, cmap="coolwarm" if number else "viridis", vmin=low, vmax=high
-        )
+        colours = each.pcolormesh(*mesh, values, cmap="coolwarm" if number else "viridis", vmin=low, vmax=high)
         each.pcolormesh(*mesh, np.where(covered, np.nan, 0.0), cmap="Greys", vmin=0, vmax=1, alpha=0.75)
         each.contour(*mesh, density, levels=levels, colors="k" if number else "w", linewidths=0.8)
         each.set_ylabel(f"change of {q.names[0]}" if differenced else q.names[1])

@@ -48,9 +48,7 @@ class TensorBoard:
     Events already there after `last_step` are hidden, so that a resumed run shows one curve.
     """
 
-    def __init__(
-        self, folder: str | PathLike[str], *, plant: Plant | None = None, last_step: int = 0
-    ) -> None:
+    def __init__(self, folder: str | PathLike[str], *, plant: Plant | None = None, last_step: int = 0) -> None:
         self.folder, self.plant, self.last_step = folder, plant, last_step
         self._writer: SummaryWriter | None = None
         self._last = ("", -1.0)
@@ -106,9 +104,7 @@ class TensorBoard:
     def _conclude(self, progress: Progress) -> dict[str, float]:
         result = progress.result
         assert result is not None
-        self.writer.add_text(
-            "verdict", "\n\n".join([result.verdict, *result.reasons, *result.notes]), progress.step
-        )
+        self.writer.add_text("verdict", "\n\n".join([result.verdict, *result.reasons, *result.notes]), progress.step)
         names = ["bellman_error", "predicted_cost", "logged_cost", "policy_spread", "seconds"]
         return {f"result/{name}": value for name in names if (value := getattr(result, name)) is not None}
 
