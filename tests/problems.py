@@ -75,6 +75,7 @@ def held_log(
     process=0.0,
     sensor=0.0,
     delay=0,
+    shape=None,
 ):
     """Arrays x, u of a linear plant under a held random input, by the matrix exponential.
 
@@ -84,6 +85,7 @@ def held_log(
     n, m = B.shape
     flow = scipy.linalg.expm(period * np.block([[A, B], [np.zeros((m, n + m))]]))[:n]
     u = excitation * random.normal(size=(rows, m))
+    u = shape(u) if shape else u
     kicks, y = process * period**0.5 * random.normal(size=(rows, n)), sensor * random.normal(size=(rows, n))
     x = np.zeros(n)
     for k in range(rows):

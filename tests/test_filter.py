@@ -73,11 +73,11 @@ def test_proposition_2_1():
 def test_the_five_terms_of_29_are_the_gradient_of_the_smoothed_error():
     data = nq.simulate(IV_B, PROBE, duration=1000, period=0.05, start=[0, 0], tolerance=1e-5)
     basis = nq.Formulas(["x1**2", "x2**2", "x1*x2"], ["x1", "x2"])
-    q, beta = nq.LinearQ(IV_B_PROBLEM, data, basis, tied=True), 2.0
+    q, beta = nq.LinearQ(IV_B_PROBLEM, data, basis, tied=True), 0.4
     q.theta.data = torch.tensor([0.3, -0.2, 0.1, 0.5, -0.4], dtype=torch.float64)
     steps = q.domain.excerpt(data)
-    windows = steps.windows(steps.firsts[::3], 100, beta)
+    windows = steps.windows(steps.firsts[:-400:11], 400, beta)
     # The forward resolvent (27), by quadrature over windows in which it fades to nothing.
-    smoothed = residual(q, windows) * 100 * 0.05
+    smoothed = residual(q, windows) * 400 * 0.05
     (exact,) = torch.autograd.grad(smoothed.square().mean() / 2, q.theta)
     assert relative(Eligibility(q, beta)(steps.rows).mean(0), exact) < 0.02

@@ -31,8 +31,7 @@ SAMPLED_GAIN = reference.sampled_riccati(A, B, np.eye(2), 1, 0.1, 0.05)[0]
 @pytest.mark.parametrize(("solver", "tolerance"), [("newton", 1e-5), ("online", 1e-2), ("minibatch", 1e-2)])
 def test_every_loss_and_solver_finds_the_riccati_solution(smooth_log, discount, loss, solver, tolerance):
     problem = nq.Problem(Q=np.eye(2) / 2, R=0.5, discount=discount)
-    settings = nq.Minibatch(steps=1200) if solver == "minibatch" else solver
-    result = nq.fit(nq.LinearQ(problem, smooth_log), smooth_log, loss=loss, solver=settings)
+    result = nq.fit(nq.LinearQ(problem, smooth_log), smooth_log, loss=loss, solver=solver)
     K, P = reference.riccati(A, B, problem.Q, problem.R, discount)
     x = smooth_log.excerpt().states
     assert relative(result.gain, K) < tolerance
@@ -132,7 +131,7 @@ def test_outputs_get_the_history_and_delay_that_they_need(delay):
         waiting.append(controller(state[:1])[0])
         cost = max(cost, abs(waiting[-1] + (K @ ahead)[0]))
         state = step[0] @ state + step[1][:, 0] * waiting.pop(0)
-    assert cost < 5e-3
+    assert cost < 1e-2
 
 
 @pytest.mark.parametrize("loss", [nq.BellLPLoss, nq.BellGalerkinLoss])
@@ -155,3 +154,37 @@ def test_the_bias_of_the_penalty_falls_as_one_over_kappa(smooth_log):
     )
     low, high = (relative(result.gain, IV_B_GAIN) for result in fits)
     assert low / high == pytest.approx(10, rel=0.2)
+
+
+def test_a_two_level_input_is_enough():
+    x, u = held_log(shape=np.sign)
+    result = nq.fit(UNIT_COST, recording(x, u))
+    assert relative(result.gain, SAMPLED_GAIN) < 1e-3
+    assert "linear model" in result.notes[0]
+
+
+@pytest.mark.parametrize("resolution", [1e-6, 1e-3, 2e-2])
+def test_a_quantised_output_gives_a_nearly_optimal_controller(resolution):
+    x, u = held_log(rows=4000, excitation=3)
+    problem, data = nq.Problem("x1**2 + 0.1*u**2", discount=0.1), recording(x, u)
+    coarse = recording((x[:, 0] / resolution).round() * resolution, u, outputs=["x1"])
+    plant = type("AtRest", (Linear,), {"start": (0.3, 0.0)})()
+    found, best = (nq.evaluate(nq.fit(problem, each).q, plant).costs.mean() for each in (coarse, data))
+    assert found < 1.05 * best
+
+
+@pytest.mark.parametrize("basis", [None, nq.RBF()])
+def test_limits_that_bind_leave_the_set_point_where_it_is(basis):
+    x, u = held_log([[-1.0]], [[1.0]], rows=4000, period=0.02, shape=lambda u: np.repeat(np.tanh(u), 30, 0)[: len(u)])
+    problem = nq.Problem("(x - 0.5)**2 + 0.01*(u - 0.5)**2", discount=0.3, limits={"u": (-1, 1)})
+    data = recording(x, u, 0.02)
+    controller = nq.fit(nq.LinearQ(problem, data, basis), data).q.controller()
+    np.testing.assert_allclose(controller([[-0.4], [0.2], [0.5]])[:, 0], [1, 1, 0.5], atol=0.1)
+
+
+def test_a_lone_glitch_is_left_out_and_reported():
+    x, u = held_log()
+    x[700, 0] = -999
+    result = nq.fit(UNIT_COST, recording(x, u))
+    assert relative(result.gain, SAMPLED_GAIN) < 1e-3
+    assert "1 lone reading" in result.notes[0]

@@ -10,9 +10,10 @@ from neuralq.data.motion import change, spread, steps_to_move
 from neuralq.data.regression import HeldOut, centre_and_scale, least_squares, standardise, thin, with_constant
 from neuralq.data.rows import Rows
 from neuralq.problem.cost import Cost
+from neuralq.problem.formula import wrap
 
 _MOST_OUTPUTS, _MOST_INPUTS = 6, 10
-_EXACT = 1e-11  # a relative squared error at which a prediction is perfect
+_EXACT = 1e-7  # a relative squared error at which a prediction is perfect
 
 
 def choose_history(rows: Rows, is_angle: Tensor) -> History:
@@ -72,7 +73,9 @@ def _errors(rows: Rows, is_angle: Tensor, longest: History, horizon: int) -> dic
     n, m = len(is_angle), rows.inputs.shape[-1]
     target = change(stacked, firsts, horizon, is_angle) / spread(rows, is_angle)
     now, earlier, past_inputs = stacked.states[firsts].split([n, n * longest.outputs, m * longest.inputs], 1)
-    circle = torch.cat([now[:, is_angle].sin(), now[:, is_angle].cos(), now[:, ~is_angle]], 1)
+    angles = now[:, is_angle]
+    turned = wrap(angles - angles.sin().mean(0).atan2(angles.cos().mean(0)))
+    circle = torch.cat([turned, angles.sin(), angles.cos(), now[:, ~is_angle]], 1)
     always = with_constant(standardise(circle), coming_inputs(stacked, firsts, horizon))
     differences = torch.cat([now, earlier], 1).unflatten(1, (-1, n)).diff(dim=1).flatten(1)
     regression = HeldOut(torch.cat([always, standardise(torch.cat([differences, past_inputs], 1))], 1), target)

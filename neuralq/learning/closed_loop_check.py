@@ -25,7 +25,7 @@ def growth_rate(survey: Survey, gain: Tensor) -> float:
 
 
 def rollout_costs(q: QFunction, survey: Survey, x: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """The cost to go from each state over `steps` periods and then by J, and whether it ran far from the data."""
+    """The cost to go from each state over `steps` periods and on at the last rate, and whether it ran far from the data."""
     domain, n = q.domain, len(q.domain.low)
     centre, reach = survey.x.mean(0), 3 * (survey.x.amax(0) - survey.x.amin(0))
     reach[: n * (1 + domain.history.outputs)].view(-1, n)[:, domain.cost.is_angle] = math.inf
@@ -36,7 +36,10 @@ def rollout_costs(q: QFunction, survey: Survey, x: Tensor, steps: int) -> tuple[
     path, u = torch.stack(states, 1), torch.stack(inputs, 1)
     fading = torch.exp(-q.problem.discount * domain.period * torch.arange(steps + 1).to(x))
     rates = domain.cost(path[:, :-1], u) * fading[:-1] + domain.cost(path[:, 1:], u) * fading[1:]
-    cost = rates.sum(1) * domain.period / 2 + fading[-1] * q.value_of(path[:, -1]).clamp(min=domain.floor)
+    cost = rates.sum(1) * domain.period / 2
+    if q.problem.discount:  # J would do for the rest, but it is J that is in question
+        late = slice(3 * steps // 4, None)
+        cost = cost + fading[-1] * domain.cost(path[:, :-1][:, late], u[:, late]).mean(1) / q.problem.discount
     return cost, (((path[:, -1] - centre).abs() >= 0.99 * reach) & (reach > 0)).any(-1)
 
 

@@ -28,7 +28,8 @@ def choose_q(survey: Survey, data: Recording, seed: int) -> QFunction:
     if domain.agents or (_suits_polynomials(domain) and _cost_is_quadratic(survey) and survey.is_linear):
         return LinearQ(domain, data)
     if len(domain.names) <= _RBF_DIMENSIONS and domain.inputs.width <= 3:
-        return LinearQ(domain, data, RBF(300 if _suits_polynomials(domain) and domain.problem.knows_cost else None))
+        has_rivals = _suits_polynomials(domain) and domain.problem.knows_cost
+        return LinearQ(domain, data, RBF(300 if has_rivals and len(domain.names) > 1 else None))
     return MLP(domain, seed=seed)
 
 
@@ -37,8 +38,21 @@ def rivals(q: QFunction, data: Recording) -> list[QFunction]:
     domain = q.domain
     if kind_of(q) not in ("rbf", "mlp") or not (_suits_polynomials(domain) and domain.problem.knows_cost):
         return []
-    degrees = [4, 2] if len(domain.names) <= _QUARTIC_DIMENSIONS else [2]
+    degrees = [2, 4] if len(domain.names) <= _QUARTIC_DIMENSIONS else [2]
     return [LinearQ(domain, data, Polynomial(degree, local=True)) for degree in degrees]
+
+
+def suits_product_rule(q: QFunction, survey: Survey) -> bool:
+    """Whether `q` is the quadratic of a linear plant with a known quadratic cost."""
+    domain = q.domain
+    plain = kind_of(q) == "quadratic" and not getattr(q, "tied", False) and not domain.agents
+    return (
+        plain
+        and domain.problem.knows_cost
+        and _suits_polynomials(domain)
+        and _cost_is_quadratic(survey)
+        and survey.is_linear
+    )
 
 
 def _suits_polynomials(domain: Domain) -> bool:

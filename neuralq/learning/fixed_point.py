@@ -16,6 +16,7 @@ from neuralq.qfunctions.linear import LinearQ
 
 Report = Callable[[float, float, Tensor], None]  # the share done, the size of the slack, and the weights
 _SMOOTHING = 2e-4
+_MOST_SWEEPS = 3_000
 
 
 class FixedPoint:
@@ -68,7 +69,11 @@ class FixedPoint:
         free = self._newton(generator, start, report)
         solved, self.limited = self.converged, True
         theta = self.theta(generator, free)
-        if torch.equal(self.least(theta)[1], self.q.respond(self.x, self.features, theta).least(False)[1]):
+        # Under limits J is not quadratic, and the quadratic that fits it best misses the goal.
+        if self.q.is_quadratic or torch.equal(
+            self.least(theta)[1], self.q.respond(self.x, self.features, theta).least(False)[1]
+        ):
+            self.limited = False
             return free
         # A basis may be too poor for the value under limits. The clipped policy of the free one then stands.
         limited = self._newton(generator, torch.where(solved[..., None], free, start), report)
@@ -128,9 +133,11 @@ class FixedPoint:
     def _sweep(self, generator: Tensor, report: Report) -> Tensor:
         """Explicit steps, with J kept within its bounds and smoother than the data can resolve."""
         domain, discount = self.q.domain, self.q.problem.discount
-        step = max(domain.period if domain.signals.hold else 0, 0.05 / domain.rate)
+        horizon = min(4 / discount if discount else math.inf, 100 / domain.rate)
+        # The best policy may move far faster than the logged one did, so steps are as short as time allows.
+        step = max(domain.period if domain.signals.hold else 0, horizon / _MOST_SWEEPS)
         projection = torch.linalg.solve(self.gram + step * self.penalty, self.tests).T.contiguous()
-        sweeps = math.ceil(min(4 / discount if discount else math.inf, 100 / domain.rate) / step)
+        sweeps = math.ceil(horizon / step)
         weights = domain.floor.double().expand(*domain.agents, len(self.x)) @ projection
         for sweep in range(max(sweeps, 20)):
             value = weights @ self.basis.T
@@ -139,7 +146,7 @@ class FixedPoint:
             if not discount and domain.problem.knows_cost:
                 value = value - value.amin(-1, keepdim=True)
             weights = value.clamp(domain.lowest, domain.ceiling) @ projection
-            if sweep % 50 == 49:
+            if sweep % max(sweeps // 8, 1) == 0:
                 report(sweep / sweeps, float(slack.square().mean().sqrt() / domain.cost_scale), weights)
         self.converged = weights.isfinite().all(-1)
         return weights

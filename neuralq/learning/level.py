@@ -10,6 +10,8 @@ from neuralq.learning.settings import Objective
 from neuralq.losses.residual import residual
 from neuralq.problem.cost import descend
 from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.bases import RBF
+from neuralq.qfunctions.linear import LinearQ
 
 
 def sample_states(q: QFunction, data: Recording, count: int = 4096) -> Tensor:
@@ -19,9 +21,14 @@ def sample_states(q: QFunction, data: Recording, count: int = 4096) -> Tensor:
 
 @torch.no_grad()
 def anchor(q: QFunction, data: Recording) -> None:
-    """Under total cost, make J zero at the goal. Entries of the goal that the cost leaves free minimise J."""
+    """Under total cost, make J zero at the goal. Entries of the goal that the cost leaves free minimise J.
+
+    With a discount, lift a flexible J that has sunk below its floor, as the minimum of a noisy H makes it do.
+    """
     domain = q.domain
     if domain.problem.discount:
+        if not isinstance(q, LinearQ) or isinstance(q.basis, RBF):
+            q.shift_value((domain.floor - q.value_of(sample_states(q, data, 1024)).amin(-1)).clamp(min=0))
         return
     if domain.problem.knows_cost and not domain.agents:
         x = sample_states(q, data)
@@ -41,9 +48,9 @@ def anchor(q: QFunction, data: Recording) -> None:
 
 def settle(q: QFunction, data: Recording, objective: Objective) -> None:
     """Finish a descent by setting J's constant."""
-    anchor(q, data)
     if objective.loss == "galerkin":
         _centre_residual(q, data)
+    anchor(q, data)
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from neuralq.qfunctions.linear import LinearQ
 
 _CHUNK_NUMBERS = 250_000  # a chunk that fits in the cache
 _RIDGE = 1e-13
+_CLEAN = -7  # the power of ten of the roughness penalty for data with no noise
 
 
 class Moments:
@@ -85,6 +86,11 @@ class Moments:
         blocks = [scale * q.basis.roughness[part, part] for heads, part, scale in parts for _ in range(heads)]
         return ridge + (self.roughness if roughness is None else roughness) * torch.block_diag(*blocks)
 
+    @property
+    def noisiness(self) -> float:
+        """1 for clean data, and more where they needed smoothing. J must then be smoother too."""
+        return min(max(self.roughness / 10.0**_CLEAN, 1) ** 0.5, 100)
+
     def generator(self) -> Tensor:
         """`[..., size of theta, size of value_weights + 1]`."""
         gram, cross = self.normal_equations(self.folds.sum(0))
@@ -104,7 +110,7 @@ class Moments:
 
         # Past its best, the error only grows as the penalty falls.
         least = math.inf
-        for roughness in (10.0**power for power in (1, -1, -3, -5, -7)):
+        for roughness in (10.0**power for power in range(1, _CLEAN - 1, -2)):
             if (found := error(roughness)) > least:
                 break
             least, self.roughness = found, roughness

@@ -27,6 +27,7 @@ class Solution:
     generator: Tensor
     weights: Tensor
     theta: Tensor
+    magnification: float = 1.0  # by which the folds' differences understate the data's
 
 
 @torch.no_grad()
@@ -63,6 +64,7 @@ def galerkin(moments: Moments, points: FixedPoint, reporter: Reporter) -> Soluti
     q = moments.q
     moments.choose_roughness()
     generator = moments.generator()
+    points.penalty *= moments.noisiness
 
     def report(done: float, slack: float, weights: Tensor) -> None:
         if reporter:

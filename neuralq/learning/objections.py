@@ -20,8 +20,9 @@ def object_to_data(survey: Survey) -> list[str]:
         )
     elif not survey.shows_effect():
         reasons.append(
-            f"The data show no effect of the input ({inputs}) that stands out from the rest of the motion. Check "
-            "that it is the right column, then record for longer, with larger and more frequent changes of input."
+            f"The data show no effect of the input ({inputs}) that can be told from noise and from the state's own "
+            "effect. Check that it is the right column, then record for longer, with larger and more frequent "
+            "changes of input that do not come from feedback."
         )
     elif not domain.signals.partial and (share := survey.unmeasured_share()) > _HIDDEN_SHARE:
         reasons.append(

@@ -1,4 +1,4 @@
-"""One-step predictors of a recording. They examine the data and the result; no policy is derived from them."""
+"""One-step predictors of a recording. They examine the data, and check what was learned."""
 
 from dataclasses import dataclass
 

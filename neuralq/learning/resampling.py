@@ -89,7 +89,7 @@ def resample(
     left_out = torch.stack(
         [torch.linalg.solve_ex(gram + penalty - a, cross - b + prior).result for a, b, prior in folds]
     )
-    left_out, theta = (left_out - theta)[..., 0], theta[..., 0]
+    left_out, theta = (left_out - theta)[..., 0] * (solution.magnification if solution else 1), theta[..., 0]
     draws = math.sqrt(len(left_out) - 1) * (left_out - left_out.mean(0))
     if solution is not None and witness.is_quadratic:
         points, generator = solution.points, solution.generator

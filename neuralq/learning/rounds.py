@@ -209,7 +209,8 @@ class _Run:
         if not isinstance(settings, Minibatch):
             learn(q, data, Survey(q.domain, data), objective, settings, reporter, seed=self.seed)
             return q
-        total = settings.steps or 2 * minibatch.default_steps(q, self.rounds.samples, objective)
+        most = max(14_000, self.rounds.samples // 3)
+        total = settings.steps or min(2 * minibatch.default_steps(q, self.rounds.samples, objective), most)
         # The last round gets a third of the steps, since its result is the one that counts.
         steps = total // 2 if count == 1 else total // 3 if number == count else 2 * total // (3 * (count - 1))
         settings = replace(settings, steps=max(1, steps))

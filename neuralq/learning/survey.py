@@ -85,6 +85,12 @@ class Survey:
         tests = self._tests
         return Predictor(self._regressors, ridge_solve(tests.T @ self._columns, tests.T @ self.moved, self._ridge))
 
+    def left_out_weights(self, folds: int) -> list[Tensor]:
+        """The predictor's weights with each run of rows left out in turn."""
+        parts = list(zip(*(each.tensor_split(folds) for each in (self._tests, self._columns, self.moved)), strict=True))
+        gram, cross = self._tests.T @ self._columns, self._tests.T @ self.moved
+        return [ridge_solve(gram - a.T @ b, cross - a.T @ moved, self._ridge) for a, b, moved in parts]
+
     @cached_property
     def step_error(self) -> float:
         """The predictor's mean squared error."""

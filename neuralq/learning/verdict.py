@@ -20,8 +20,9 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 
 _DIVERGED = (
-    "Learning diverged: no policy with a bounded cost was found. Record more data around the goal, with a richer "
-    "input; if the input cannot stabilise the plant, no controller exists at this discount."
+    "Learning diverged: it found no policy with a bounded cost. Either the recording is too short, noisy or poorly "
+    "excited to show one, or the input cannot stabilise the plant. Record for longer around the goal, with an "
+    "input that changes often and takes many levels."
 )
 
 

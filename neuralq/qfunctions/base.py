@@ -68,9 +68,9 @@ class QFunction(nn.Module):
     def costate(self, x: Tensor) -> Tensor:
         """∇J(x), the costate of Pontryagin's Minimum Principle."""
         differentiable = torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             state = self._checked(x, self.names)
-            state = state if differentiable else state.detach().requires_grad_()
+            state = state if differentiable else state.detach().clone().requires_grad_()
             (gradient,) = torch.autograd.grad(self.value_of(state).sum(), state, create_graph=differentiable)
         return _like(gradient, x)
 

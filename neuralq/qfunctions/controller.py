@@ -76,7 +76,10 @@ class Controller:
                 u, self._memory = self._feedback(y, self._recall(y, applied))
             else:
                 u = self._feedback.act(y)
-        return u.numpy()
+        action = u.numpy()
+        if not math.isfinite(action.sum()):
+            raise InputError(f"The measurement {y.numpy()} is too large to give a finite input. Check the sensor.")
+        return action
 
     def covers(self, measurement: Any) -> Any:
         """Whether the data reached this measurement. Call it before acting on the measurement."""
@@ -90,7 +93,10 @@ class Controller:
         return covered if covered.ndim else bool(covered)
 
     def _recall(self, y: Tensor, applied: Any) -> Tensor:
-        u = None if applied is None else self._tensor(applied, self.inputs).expand(*y.shape[:-1], -1)
+        u = None if applied is None else self._tensor(applied, self.inputs)
+        if u is not None and u.shape[:-1] not in ((), y.shape[:-1]):
+            raise InputError(f"applied has shape {tuple(u.shape)}. Give one row for each plant that is measured.")
+        u = None if u is None else u.expand(*y.shape[:-1], -1)
         if self._memory is None:
             return self._feedback.at_rest(y, u)
         if self._memory.shape[:-2] != y.shape[:-1]:
