@@ -99,25 +99,23 @@ for rows in (10**6, 10**7):
 def many_agents(count=10_000):
     random = np.random.default_rng(1000)
     plant = Agents(random.uniform(-0.1, -0.03, count), random.choice([-1, 1], count) * random.uniform(0.5, 1.2, count))
-    # One slow probe is common to all, or the mass would not move.
-    frequencies = np.c_[random.uniform(0.3, 2, (count, 2)), np.full(count, 0.11)]
-    data = plant.views(
-        nq.simulate(plant, nq.Sinusoids(frequencies, np.sign(plant.b)), duration=100, period=0.2, tolerance=1e-6)
-    )
+    probe = nq.Sinusoids(random.uniform(0.1, 2, (count, 3)))
+    data = plant.views(nq.simulate(plant, probe, duration=100, period=0.2, tolerance=1e-6))
     problem, rows = nq.Problem("(x - z)**2 + u**2", discount=0.1), data.excerpt()
     together = nq.fit(problem, data)
+    learned = together.gain.any((1, 2)).nonzero()[0]
 
     def alone(i):
         own = nq.Recording.from_arrays(rows.states[i], rows.inputs[i], time=rows.time, states=["x", "z"], hold=False)
         return nq.fit_many([nq.LinearQ(problem, own)], own)[0].gain
 
     began = time.perf_counter()
-    gains = np.stack([alone(i) for i in range(20)])
+    gains = np.stack([alone(i) for i in learned[:20]])
     each, batched = (time.perf_counter() - began) / 20, together.seconds / count
     yield (
         "10,000 agents of example IV-C, 501 rows each",
-        f"{1e3 * batched:.2f} ms an agent",
-        f"one at a time: {1e3 * each:.0f} ms; gains differ by {np.abs(gains - together.gain[:20]).max():.0e}",
+        f"{1e3 * batched:.2f} ms an agent; {count - len(learned)} unidentified",
+        f"one at a time: {1e3 * each:.0f} ms; gains differ by {np.abs(gains - together.gain[learned[:20]]).max():.0e}",
         f"{each / batched:.0f}x faster",
     )
 

@@ -17,6 +17,7 @@ from neuralq.qfunctions.linear import LinearQ
 Report = Callable[[float, float, Tensor], None]  # the share done, the size of the slack, and the weights
 _SMOOTHING = 2e-4
 _MOST_SWEEPS = 3_000
+_ITERATIONS = 100
 
 
 class FixedPoint:
@@ -84,16 +85,18 @@ class FixedPoint:
     def _project(self, values: Tensor) -> Tensor:
         return torch.linalg.solve(self.gram, self.tests @ values[..., None])[..., 0]
 
-    def _newton(self, generator: Tensor, weights: Tensor, report: Report) -> Tensor:
+    def _newton(
+        self, generator: Tensor, weights: Tensor, report: Report, shift: Tensor | None = None, first: int = 0
+    ) -> Tensor:
         """Implicit steps along the flow, which lengthen into Newton's method (policy iteration).
 
         A step of length 1/shift is taken only if the policy is stable at the discount γ + shift.
         """
         domain, discount = self.q.domain, self.q.problem.discount
-        shift = weights.new_full((*domain.agents, 1), domain.rate)
+        shift = torch.full_like(weights[..., :1], domain.rate) if shift is None else shift
         probe = self.tests @ domain.scaling(self.x, periodic=False).double().square().sum(-1)
         previous = torch.full_like(shift, math.inf)
-        for iteration in range(100):
+        for iteration in range(first, _ITERATIONS):
             value = weights @ self.basis.T
             least, v = self.least(self.theta(generator, weights))
             slack = (least - discount * value) @ self.tests.T - weights @ self.penalty
@@ -111,11 +114,19 @@ class FixedPoint:
             # Where rounding sets a floor, the change stops falling.
             done = (change < 1e-11) | ((change < 1e-5) & (change > previous / 2))
             self.converged = (torch.minimum(change, previous) < 1e-4)[..., 0]
-            report(iteration / 100, float(slack.norm(dim=-1).mean() / domain.cost_scale), weights)
+            report(iteration / _ITERATIONS, float(slack.norm(dim=-1).mean() / domain.cost_scale), weights)
             if done.all():
                 break
             previous = torch.where(stable, change, previous)
             shift = torch.where(stable, shift / 4, 3 * shift).clamp(min=1e-12 * domain.rate)
+            if done.double().mean() > 0.5 and iteration + 1 < _ITERATIONS:  # the slower agents go on alone
+                rest, converged = ~done[..., 0], self.converged.clone()
+                weights[rest] = self._newton(
+                    generator[rest], weights[rest], lambda *_: None, shift[rest], iteration + 1
+                )
+                converged[rest] = self.converged
+                self.converged = converged
+                break
         return weights
 
     def _is_positive(self, weights: Tensor) -> Tensor:

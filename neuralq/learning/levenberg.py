@@ -21,8 +21,11 @@ from neuralq.losses.linear_residual import LinearResidual
 from neuralq.losses.residual import residual
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.qfunctions.scaling import farthest_points
 
 _MOST_PARAMETERS = 3_000
+_WINDOWS = 1_500
+_ENOUGH = 1e-9  # a network's mean squared residual, over the cost's variance
 Normal = tuple[Tensor, Tensor, float]  # J'J, J'δ and δ'δ, for the residuals δ and their Jacobian J
 
 
@@ -59,9 +62,12 @@ def minimise_network(q: QFunction, data: Recording, reporter: Reporter, only_if_
     twin = _Residual(copy.deepcopy(q).double())
     steps = twin.q.domain.excerpt(data)
     held = is_held_out(steps.rows.number[steps.firsts], len(data))
-    windows, held_out = (
-        steps.windows(each[thin(len(each), 3000)]) for each in (steps.firsts[~held], steps.firsts[held])
-    )
+    # Windows spread evenly over the data, so that the states seldom visited are fitted too.
+    kept, held_out = steps.firsts[~held], steps.windows(steps.firsts[held][thin(int(held.sum()), _WINDOWS)])
+    kept = kept[thin(len(kept), 8 * _WINDOWS)]
+    x, u = steps.rows.states[kept], steps.rows.inputs[kept]
+    places = torch.cat([twin.q.domain.scaling(x), twin.q.domain.inputs.encode(u)], -1)
+    windows = steps.windows(kept[farthest_points(places, _WINDOWS)])
     parameters = {name: each for name, each in twin.named_parameters() if each.requires_grad}
 
     def one(values: dict[str, Tensor], *window: Tensor) -> Tensor:
@@ -84,7 +90,7 @@ def minimise_network(q: QFunction, data: Recording, reporter: Reporter, only_if_
 
     with torch.no_grad():
         before = error(held_out)
-        for iterations, needed in [(15, 2), (135, 10)]:
+        for iterations, needed in [(15, 2), (485, 10)]:
             _iterate(twin.q, list(parameters.values()), normal, error, reporter, iterations)
             if only_if_smooth and not error(held_out) < before / needed:
                 return
@@ -121,7 +127,7 @@ def _iterate(
             assign(start)
             return
         reporter("levenberg-marquardt", (iteration + 1) / iterations, q, {"loss/bellman": found / 2})
-        if found > (1 - 1e-8) * least:
+        if found > (1 - 1e-8) * least or (error and found < _ENOUGH):
             return
         (hessian, gradient, least), damping = trial or normal(), max(damping / (3 if error else 10), 1e-13)
 

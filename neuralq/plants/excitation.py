@@ -44,6 +44,7 @@ class Sinusoids(Excitation):
     def __init__(self, frequencies: Any, amplitude: Any = 1.0, offset: Any = 0.0) -> None:
         self.frequencies = _tensor(frequencies, 2)
         self.amplitude, self.offset = _tensor(amplitude, 1), _tensor(offset, 1)
+        self._ones = torch.ones_like(self.frequencies[0])
         self._turning = torch.cat([self.frequencies.flatten(), -self.frequencies.flatten()])
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
@@ -55,8 +56,9 @@ class Sinusoids(Excitation):
         return xi.roll(xi.shape[-1] // 2, -1) * self._turning.to(xi)
 
     def output(self, xi: Tensor) -> Tensor:
-        sines = xi[..., : xi.shape[-1] // 2].unflatten(-1, self.frequencies.shape).sum(-1)
-        return torch.addcmul(self.offset.to(xi), self.amplitude.to(xi), sines)
+        sines = xi[..., : xi.shape[-1] // 2].unflatten(-1, self.frequencies.shape)
+        # A product with ones, because summing a short last dimension is slow.
+        return torch.addcmul(self.offset.to(xi), self.amplitude.to(xi), sines @ self._ones.to(xi))
 
 
 class Pulses(Sinusoids):

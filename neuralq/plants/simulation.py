@@ -17,7 +17,6 @@ from neuralq.plants.python_control import as_plant
 
 Field = Callable[[Tensor], Tensor]
 _CHECK_EVERY = 25
-_LARGE_BATCH = 200
 _MOST_SUBSTEPS = 128
 _ESCAPED = (
     "The simulation ran off to infinity. Log an unstable plant under feedback, "
@@ -133,11 +132,6 @@ class System:
 
         if self.noise.any():
             return self._diffuse(field, self.start, times)
-        if len(self.start) >= _LARGE_BATCH:  # where an adaptive step costs several fixed ones
-            path = [self.start[None]]
-            for part in times[1:].split(_CHECK_EVERY):
-                path.append(self._advance(field, path[-1][-1], times[: len(part) + 1], check=True))
-            return torch.cat(path)
         # The default norm averages over the batch, which would let one trajectory's error hide.
         options = {"norm": lambda error: error.abs().max(), "max_num_steps": 20_000}
         try:

@@ -53,7 +53,7 @@ class Basis(nn.Module):
 
     def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
         """The states at which min H = λJ is imposed."""
-        return x[thin(len(x), max(3 * size, 64 if domain.agents else 2000))]
+        return x[thin(len(x), max(3 * size, 24 if domain.agents else 2000))]
 
     def describe(self) -> dict[str, Any]:
         raise NotImplementedError

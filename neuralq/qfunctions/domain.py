@@ -41,7 +41,6 @@ class Domain(nn.Module):
     value_scale: Tensor
     curvature_scale: Tensor
     floor: Tensor
-    margin: Tensor
     ceiling: Tensor
     least_curvature: Tensor
     low: Tensor
@@ -103,7 +102,7 @@ class Domain(nn.Module):
     @property
     def lowest(self) -> Tensor:
         """Where learning stops J from falling. At the floor itself, that would flatten J around the goal."""
-        return self.floor - self.margin * self.value_scale
+        return self.floor - self.value_scale
 
     def dependence(self, x: Tensor, F: Tensor, S: Tensor | None, convex: bool = False) -> Dependence:
         """H as a function of the input. `convex` promises that S is positive semidefinite."""
@@ -165,9 +164,7 @@ class Domain(nn.Module):
             least = torch.minimum(least, trapezoid * self._goal_cost())
         elif least > 0:  # cheaper states may lie unseen, but a cost that keeps its sign is taken to go on so
             least = torch.zeros_like(least)
-        self.margin = torch.ones_like(least)
         if steps.rows.terminal is not None and steps.rows.terminal.any():
-            self.margin = torch.zeros_like(least)  # J's level then matters, and may truly be flat
             least, most = least.clamp(max=0), most.clamp(min=0)
         if not self.problem.discount:
             self.floor, self.ceiling = torch.zeros_like(least), torch.full_like(least, math.inf)
