@@ -1,7 +1,6 @@
 """Measures the parts named on the command line, or all, and rewrites their tables in docs/performance.md."""
 
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ os.environ |= {
 }
 
 import exact  # noqa: E402
+import recordings  # noqa: E402
 import speed  # noqa: E402
 import verdicts  # noqa: E402
 import versus  # noqa: E402
@@ -26,6 +26,7 @@ PARTS = {
     "larger": versus.larger,
     "exact": exact.run,
     "verdicts": verdicts.run,
+    "disk": recordings.run,
     "speed": speed.run,
 }
 
@@ -34,6 +35,8 @@ for name in sys.argv[1:] or PARTS:
     for line in PARTS[name]():
         print(line, flush=True)
         lines.append(line)
+    if not lines:
+        continue
     page = ROOT / "docs/performance.md"
-    before, _, after = re.split(f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page.read_text(encoding="utf-8"))
-    page.write_text(before + "\n".join(lines) + "\n" + after, encoding="utf-8")
+    before, mark, rest = page.read_text(encoding="utf-8").partition(f"<!-- {name} -->\n")
+    page.write_text(before + mark + "\n".join(lines) + "\n" + rest[rest.index("<!-- end -->") :], encoding="utf-8")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tclab
 import torch
 from problems import IV_B, ROOT, UNIT_COST, A, B, held_log, recording
 
@@ -112,3 +113,27 @@ def test_the_real_disk():
             angle = angle + 1e-3 * speed
     assert cost <= 0.091
     assert "only covers th" in reasons(*disk(torch.pi))
+
+
+@real
+def test_the_real_heaters_hold_their_set_points():
+    outputs = {f"T{i}": f"Temperature {i} (degC)" for i in (1, 2)}
+    inputs = {f"Q{i}": f"Heater {i} (%)" for i in (1, 2)}
+    data = nq.read_log(REAL / "tclab_two_heaters.txt", time="Time (sec)", outputs=outputs, inputs=inputs)
+    cost = "(T1 - 40)**2 + (T2 - 35)**2 + 0.001*(Q1**2 + Q2**2)"
+    controller = nq.fit(nq.Problem(cost, discount=0.01, limits=dict.fromkeys(inputs, (0, 100))), data).q.controller()
+    lab, temperatures = tclab.TCLabModel(synced=False), []
+    for second in range(1200):
+        lab.update(second)
+        temperatures.append([lab.T1, lab.T2])
+        first, other = controller(temperatures[-1])
+        lab.Q1(first), lab.Q2(other)
+    assert np.abs(np.array(temperatures[600:]) - [40, 35]).max() < 2
+
+
+@real
+@pytest.mark.parametrize("name", ["energy_shaping", "ilqr"])
+def test_the_real_pendulum_under_feedback_is_rejected(name):
+    data = nq.read_log(REAL / f"pendulum_{name}.csv", time="time", states=["position", "velocity"], inputs=["torque"])
+    cost = "wrap(position - pi)**2 + 0.1*velocity**2 + 0.1*torque**2"
+    assert "feedback" in reasons(nq.Problem(cost, discount=0.5, angles=["position"], limits={"torque": (-1, 1)}), data)

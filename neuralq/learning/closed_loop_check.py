@@ -25,7 +25,7 @@ def growth_rate(survey: Survey, gain: Tensor) -> float:
 
 
 def rollout_costs(q: QFunction, survey: Survey, x: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """The cost to go from each state over `steps` periods and on at the last rate, and whether it ran far from the data."""
+    """The cost from each state, for `steps` periods and on at the last rate, and whether it left the data."""
     domain, n = q.domain, len(q.domain.low)
     centre, reach = survey.x.mean(0), 3 * (survey.x.amax(0) - survey.x.amin(0))
     reach[: n * (1 + domain.history.outputs)].view(-1, n)[:, domain.cost.is_angle] = math.inf

@@ -4,21 +4,19 @@ import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
-import numpy as np
 import torch
 
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
-from neuralq.learning import levenberg, minibatch, newton, product_rule
-from neuralq.learning.defaults import choose_method, choose_q, kind_of, rivals, suits_product_rule
+from neuralq.learning import levenberg, minibatch, newton
+from neuralq.learning.defaults import choose_method, choose_q, kind_of
 from neuralq.learning.level import anchor, settle
-from neuralq.learning.objections import object_to_data
 from neuralq.learning.online import OnlineLearner
 from neuralq.learning.progress import Callback, Reporter, State
 from neuralq.learning.result import Result
+from neuralq.learning.selection import best_kind, rescue
 from neuralq.learning.settings import Minibatch, Newton, Objective, Online, Solver
 from neuralq.learning.survey import Survey
 from neuralq.learning.threads import threads_for
@@ -74,7 +72,7 @@ def fit(
                 anchor(q, data)
             result = judge(q, data, survey, solution)
             if (objective, settings) == (Objective(), Newton()):
-                result = _rescue(result, data, survey)
+                result = rescue(result, data, survey)
             return named(result, objective, settings)
 
         if not isinstance(q, Problem):
@@ -82,7 +80,11 @@ def fit(
         elif (loss, solver, beta) != (None, None, None):
             result = attempt(choose_q(survey, data, seed), reporter)
         else:
-            result = _best_kind(attempt, survey, data, seed, reporter)
+            result, reported = best_kind(attempt, survey, data, seed, reporter)
+            if reporter and not reported:  # the winner is learned again, only to show its curves
+                shown = time.perf_counter()
+                learn(copy.deepcopy(result.q), data, survey, Objective(), Newton(), reporter, seed=seed)
+                reporter.seconds = time.perf_counter() - shown
         conclude(result, reporter, began)
     if result.reasons:
         raise Rejected(result)
@@ -151,66 +153,6 @@ def learn(
         levenberg.minimise_network(q, data, reporter)
     anchor(q, data)
     return None
-
-
-def _best_kind(
-    attempt: Callable[[QFunction, Reporter], Result],
-    survey: Survey,
-    data: Recording,
-    seed: int,
-    reporter: Reporter,
-) -> Result:
-    """Of the kinds that suit the data, the simplest that is accepted and about as good as any on the predictor."""
-    main = choose_q(survey, data, seed)
-    results = [attempt(q, Reporter()) for q in rivals(main, data)]
-    # Only the last attempt is reported, so that each curve belongs to one Q-function and a run can resume.
-    quiet = kind_of(main) == "rbf"
-    results.append(attempt(main, Reporter() if quiet else reporter))
-    if quiet and not _keeps_its_promise(_first_of_the_best(results)) and not _is_hopeless(survey):
-        results.insert(0, attempt(MLP(main.domain, seed=seed), reporter))
-        quiet = False
-    best = _first_of_the_best(results)
-    if quiet and reporter:
-        began = time.perf_counter()
-        learn(copy.deepcopy(best.q), data, survey, Objective(), Newton(), reporter, seed=seed)
-        reporter.seconds = time.perf_counter() - began
-    return best
-
-
-def _keeps_its_promise(result: Result) -> bool:
-    """Whether it is accepted, and gains on the predictor most of what its own J predicts."""
-    if result.reasons or result.predictor_cost is None:
-        return not result.reasons
-    predicted, logged = result.predicted_cost or 0.0, result.logged_cost or 0.0
-    return result.predictor_cost - predicted <= 0.3 * abs(logged - predicted)
-
-
-def _is_hopeless(survey: Survey) -> bool:
-    return survey.domain.problem.knows_cost and bool(object_to_data(survey))
-
-
-def _first_of_the_best(results: Sequence[Result]) -> Result:
-    """The first that is accepted and about as good as any on the predictor; with none accepted, the last."""
-    accepted = [result for result in results if not result.reasons]
-    costs = [(result.predictor_cost or 0.0) - float(result.q.domain.floor) for result in accepted]
-    good = (result for result, cost in zip(accepted, costs, strict=True) if cost <= min(costs) + 0.03 * abs(min(costs)))
-    return next(good, results[-1])
-
-
-def _rescue(result: Result, data: Recording, survey: Survey) -> Result:
-    """Try the product rule where Galerkin's own equations leave a linear plant's policy in doubt."""
-    q = result.q
-    gain, interval = result.gain, result.gain_interval
-    in_doubt = gain is None or interval is None or np.abs(interval[1] - gain).max() > 0.1 * np.abs(gain).max()
-    if not ((result.reasons or in_doubt) and isinstance(q, LinearQ) and suits_product_rule(q, survey)):
-        return result
-    twin = copy.deepcopy(q)
-    second = judge(twin, data, survey, product_rule.solve(twin, data, survey))
-    steadier = not second.reasons and (second.policy_spread or 0) < (result.policy_spread or 0) / 2
-    if not (result.reasons or steadier):
-        return result
-    q.load_state_dict(twin.state_dict())
-    return replace(second, q=q, notes=second.notes + [product_rule.NOTE] * (not second.reasons))
 
 
 def named(result: Result, objective: Objective, settings: Solver) -> Result:

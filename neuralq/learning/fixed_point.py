@@ -144,7 +144,7 @@ class FixedPoint:
     def _sweep(self, generator: Tensor, report: Report) -> Tensor:
         """Explicit steps, with J kept within its bounds and smoother than the data can resolve."""
         domain, discount = self.q.domain, self.q.problem.discount
-        horizon = min(4 / discount if discount else math.inf, 100 / domain.rate)
+        horizon = min(3 / discount if discount else math.inf, 100 / domain.rate)
         # The best policy may move far faster than the logged one did, so steps are as short as time allows.
         step = max(domain.period if domain.signals.hold else 0, horizon / _MOST_SWEEPS)
         projection = torch.linalg.solve(self.gram + step * self.penalty, self.tests).T.contiguous()

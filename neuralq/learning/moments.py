@@ -108,9 +108,9 @@ class Moments:
             weights = torch.linalg.solve_ex(gram + self.penalty(gram, roughness), cross[..., probes]).result
             return float((weights * (held_gram @ weights - 2 * held_cross[..., probes])).sum().nan_to_num(math.inf))
 
-        # Past its best, the error only grows as the penalty falls.
+        # Past its best, the error only grows with the penalty.
         least = math.inf
-        for roughness in (10.0**power for power in range(1, _CLEAN - 1, -2)):
+        for roughness in (10.0**power for power in range(_CLEAN, 2, 2)):
             if (found := error(roughness)) > least:
                 break
             least, self.roughness = found, roughness

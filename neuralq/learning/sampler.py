@@ -75,7 +75,7 @@ def window_length(q: QFunction, beta: float | None = None) -> int:
     """As long as the state takes to move visibly, or as the resolvent with this β remembers."""
     if beta is not None:
         return min(math.ceil(4 / (beta * q.domain.period)), 16 * _LONGEST_WINDOW)
-    return min(max(round(q.domain.pace / 2), 2), _LONGEST_WINDOW)
+    return min(max(round(q.domain.pace / 2), 3 if q.domain.pace > 2.5 else 2), _LONGEST_WINDOW)
 
 
 def window_shape(q: QFunction, beta: float | None = None) -> tuple[int, int]:

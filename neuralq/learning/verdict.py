@@ -189,8 +189,8 @@ def _check_closed_loop(result: Result, steps: Steps, survey: Survey, gain: Tenso
                 f"The discounted optimum leaves a slow mode unstable: it grows at a rate of {growth:.3g}. "
                 f"Use a smaller discount, such as {growth:.2g}, to stabilise it."
             )
-    x, logged, _ = _costs_to_go(q, steps, 64)
-    tried, escaped = closed_loop_check.rollout_costs(q, survey, x, _horizon(q))
+    x, logged, _ = _costs_to_go(q, steps, 48)
+    tried, escaped = closed_loop_check.rollout_costs(q, survey, x, max(2, 2 * _horizon(q) // 3))
     floor, result.predictor_cost = q.domain.floor, float(tried.mean())
     if not tried.mean() - floor <= 1.05 * (logged.mean() - floor):
         result.reasons.append(

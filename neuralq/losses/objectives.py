@@ -80,8 +80,9 @@ class GalerkinLoss(Loss):
         if not isinstance(self.q, MLP) or self.q.smooth:
             return {"galerkin": self._mean(windows, delta.square()) / 2}
         # A network cannot be right everywhere, and the policy spends its time where J is small.
+        # The more dimensions there are, the more it must favour that region.
         height = ((value[..., 0].detach() - domain.floor) / domain.value_scale).clamp(min=0)
-        relative = delta / (0.3 + height)
+        relative = delta / (height + (1.0 if len(domain.names) <= 3 else 0.3))
         return {
             "galerkin": self._mean(windows, nn.functional.huber_loss(relative, torch.zeros_like(delta), "none", 0.3))
         }
