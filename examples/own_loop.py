@@ -14,9 +14,9 @@ problem = nq.Problem(Q=[[1, 0], [0, 1]], R=[[1]], discount=0.1)
 
 q = nq.LinearQ(problem, data)
 loss = nq.GalerkinLoss(q)
-optimizer = torch.optim.Adam(q.parameters(), lr=0.01)
-schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1500)
-for windows in itertools.islice(nq.minibatches(q, data), 1500):
+optimizer = torch.optim.Adam(q.parameters(), lr=0.02)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2500)
+for windows in itertools.islice(nq.minibatches(q, data), 2500):
     optimizer.zero_grad()
     loss(windows).backward()
     optimizer.step()

@@ -166,7 +166,7 @@ def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
             '[gym]\nid = "Pendulum-v1"\nsamples = 700\n' + NETWORK.format(300).replace("bell-lp", "galerkin"),
             [150],
         ),
-        ('[gym]\nid = "Pendulum-v1"\nsamples = 700\n', [8]),
+        ('[gym]\nid = "Pendulum-v1"\nsamples = 700\n', [15]),
     ],
     ids=["network", "sweep", "rounds", "rbf rounds"],
 )

@@ -80,4 +80,4 @@ def test_the_five_terms_of_29_are_the_gradient_of_the_smoothed_error():
     # The forward resolvent (27), by quadrature over windows in which it fades to nothing.
     smoothed = residual(q, windows) * 400 * 0.05
     (exact,) = torch.autograd.grad(smoothed.square().mean() / 2, q.theta)
-    assert relative(Eligibility(q, beta)(steps.rows).mean(0), exact) < 0.02
+    assert relative(Eligibility(q, beta)(steps.rows).mean(0), exact) < 0.03

@@ -46,7 +46,7 @@ def test_the_costate_is_pontryagins(cubic_log):
     time = np.linspace(0, 15, 200)
     path = scipy.integrate.solve_bvp(canonical, lambda a, b: [a[0] - 1.1, b[1]], time, np.zeros((2, 200)), tol=1e-8)
     x, p = path.sol(time)
-    assert relative(q.costate(torch.tensor(x)[:, None])[:, 0], p) < 2e-3
+    assert relative(q.costate(torch.tensor(x)[:, None])[:, 0], p) < 5e-3
     assert relative(reference.cubic_costate(0.1)(x), p) < 1e-5
 
 

@@ -28,7 +28,9 @@ def anchor(q: QFunction, data: Recording) -> None:
     domain = q.domain
     if domain.problem.discount:
         if not isinstance(q, LinearQ) or isinstance(q.basis, RBF):
-            q.shift_value((domain.floor - q.value_of(sample_states(q, data, 1024)).amin(-1)).clamp(min=0))
+            # A spline rings beside a kink, so its very least values say little about its level.
+            least = q.value_of(sample_states(q, data, 1024)).quantile(0.03 * isinstance(q, LinearQ), -1)
+            q.shift_value((domain.floor - least).clamp(min=0))
         return
     if domain.problem.knows_cost and not domain.agents:
         x = sample_states(q, data)

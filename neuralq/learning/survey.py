@@ -121,6 +121,10 @@ class Survey:
         drives = torch.cat([self._tests[:, state.shape[1] :], self._past_inputs], 1)
         drives = drives - state @ ridge_solve(tests.T @ state, tests.T @ drives, self._ridge)
         residual = self._residual(state, tests)
+        # A short log has too few independent parts for a test, but an almost perfect fit needs none.
+        left, size = self._residual(self._columns, self._tests).square().mean(0), residual.square().mean(0)
+        if self.is_linear and ((left < 1e-4 * size) & (size > 1e-10 * self.target.square().mean(0) + _EXACT)).any():
+            return True
         explained = (drives.T @ residual).square() / (drives.square().sum(0)[:, None] + _EXACT) / len(drives)
         return bool(
             (_is_significant(drives, residual) & (explained > 1e-10 * self.target.square().mean(0) + _EXACT)).any()

@@ -28,7 +28,9 @@ def policy_equation(q: "LinearQ", digits: int) -> str:
         shares = torch.linalg.lstsq(columns / sizes, values.double().cpu()[:, None], driver="gelsd").solution[:, 0]
         if ((columns / sizes) @ shares - values.cpu()).norm() > 1e-5 * values.norm():
             return None
-        terms = zip((shares / sizes).tolist(), shares.abs() > 1e-9 * shares.abs().max(), names, strict=True)
+        terms = zip(
+            (shares / sizes).tolist(), shares.abs() > 10.0 ** -(digits + 1) * shares.abs().max(), names, strict=True
+        )
         text = " + ".join(f"{weight:.{digits}g}{'*' * bool(name)}{name}" for weight, shown, name in terms if shown)
         return text.replace("+ -", "- ") or "0"
 
