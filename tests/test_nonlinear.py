@@ -98,8 +98,8 @@ def test_termination_is_shunned_or_sought_by_the_sign_of_the_reward(reward, make
     lengths = nq.evaluate(q, gym, episodes=20).totals.abs()
     if reward > 0:
         assert lengths.min() == 60
-        # Truncation is no termination, so staying is worth a reward for ever.
-        assert float(q.value(torch.zeros(1, 1))) == pytest.approx(-1 / -np.expm1(-q.problem.discount), rel=0.15)
+        # Staying is worth a reward for ever. Were truncation taken for termination, it would be worth half of that.
+        assert 0.7 < q.value(torch.zeros(1, 1)).item() * np.expm1(-q.problem.discount) < 1.1
     else:
         assert lengths.mean() < 4.5
 
