@@ -28,7 +28,7 @@ def _figures(result: Result) -> list[tuple[str, str]]:
     q = result.q
     rows: list[tuple[str, str]] = []
     if isinstance(q, LinearQ) and q.theta.numel() <= 60 and not q.domain.agents:
-        rows += (("policy", line) for line in q.equation(4).splitlines())
+        rows += (("policy", line) for line in q.equation(4).splitlines() if len(line) < 160)
     if result.gain is not None and result.gain.size <= 24:
         margins = 0 * result.gain if result.gain_interval is None else np.diff(result.gain_interval, axis=0)[0] / 2
         for gains, halves in zip(*(each.reshape(-1, len(q.names)) for each in (result.gain, margins)), strict=True):

@@ -1,16 +1,26 @@
 """Trying a policy on the survey's predictor before anyone tries it on the plant."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from neuralq.data.regression import FOLDS
 from neuralq.errors import InputError
+from neuralq.learning.predictor import Predictor
 from neuralq.learning.survey import Survey
 from neuralq.qfunctions.base import QFunction
 
 
-def growth_rate(survey: Survey, gain: Tensor) -> float:
+def worst_growth_rate(survey: Survey, gain: Tensor) -> float:
+    """The largest `growth_rate` among predictors that are about two standard errors away, by the jackknife."""
+    central = survey.predictor
+    errors = (2 * math.sqrt(FOLDS - 1) * (each - central.weights) for each in survey.left_out_weights(FOLDS))
+    return max(growth_rate(survey, gain, replace(central, weights=central.weights + error)) for error in errors)
+
+
+def growth_rate(survey: Survey, gain: Tensor, predictor: Predictor | None = None) -> float:
     """The fastest exponential growth of a linear plant's state under u = -Kx. Negative where it is stable."""
     domain = survey.domain
     x, u = domain.scaling.centre.clone(), domain.inputs.centre
@@ -18,7 +28,7 @@ def growth_rate(survey: Survey, gain: Tensor) -> float:
     n, m = len(x), len(u)
     sizes = 1e-3 * torch.cat([survey.x.std(0).clamp(min=1e-9), domain.inputs.scale, domain.inputs.scale])
     points = torch.cat([x, u, u]) + torch.cat([0 * sizes[None], torch.diag(sizes)])
-    after = survey.predictor(*points.split([n, m, m], 1))
+    after = (predictor or survey.predictor)(*points.split([n, m, m], 1))
     A, now, ahead = ((after[1:] - after[0]).T / sizes).split([n, m, m], 1)
     loop = torch.linalg.solve(torch.eye(n).to(A) + ahead @ gain, A - now @ gain)
     return math.log(float(torch.linalg.eigvals(loop).abs().max()) + 1e-300) / domain.period

@@ -184,6 +184,12 @@ def _check_closed_loop(result: Result, steps: Steps, survey: Survey, gain: Tenso
                 "its cost is unbounded. Record more data with a richer input, and charge for every unstable state."
             )
             return
+        if closed_loop_check.worst_growth_rate(survey, gain.double()) > discount / 2 + negligible:
+            result.reasons.append(
+                "The recording is too short or noisy to show that the closed loop is stable: within its errors, "
+                "the cost could be unbounded. Record for longer with a larger input, or use a smaller discount."
+            )
+            return
         if growth > negligible:
             result.notes.append(
                 f"The discounted optimum leaves a slow mode unstable: it grows at a rate of {growth:.3g}. "
