@@ -157,7 +157,7 @@ def _write(result: Result, folder: RunFolder, job: _Job) -> dict[str, Any]:
         typer.echo(f"{folder.path.name}: {result.verdict}. {' '.join(result.reasons)}")
         return summary
     typer.echo(report.describe(result))
-    if job.data and all(each.isfinite().all() for each in result.q.parameters()):
+    if job.data and result.q.is_finite():
         save_figure(plot(result.q, job.data), folder.path / "value_and_policy.png")
     if job.plant and not result.reasons:
         summary |= compare_with_idling(result.q, job.plant, folder.path / "closed_loop.png")

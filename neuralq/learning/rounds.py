@@ -89,7 +89,7 @@ def fit_in_rounds(
     q, data = run.best(), run.recording()
     result = describe(q, data)
     result.samples, result.bellman_error = run.spent, held_out_error(q, data)
-    if not all(each.isfinite().all() for each in q.parameters()):
+    if not q.is_finite():
         result.reasons.append("Learning diverged. Allow more samples, or give a larger discount.")
     conclude(named(result, *choose_method(q, loss, solver, None, None)), run.reporter, began)
     if result.reasons:
@@ -128,7 +128,7 @@ class _Run:
 
     def play_round(self) -> None:
         number, q = len(self.collected), self.checkpoints[-1] if self.checkpoints else None
-        usable = q is not None and all(each.isfinite().all() for each in q.parameters())
+        usable = q is not None and q.is_finite()
         lower, upper = self.environment.bounds
         inputs = InputSet(self.problem, self.environment.signals.inputs)
         inputs.lower, inputs.upper = (
@@ -150,13 +150,13 @@ class _Run:
         q = self._train(data, copy.deepcopy(q) if usable else None)
         self.checkpoints.append(q)
         if self.reporter:
-            spent = float(Trial.of(self.collected[-1], q.domain).totals.mean())
-            scalars = {"rounds/samples": float(self.spent), "rounds/episode_cost": spent}
+            episode_cost = float(Trial.of(self.collected[-1], q.domain).totals.mean())
+            scalars = {"rounds/samples": float(self.spent), "rounds/episode_cost": episode_cost}
             self.reporter("rounds", (number + 1) / len(self.shares), q, scalars, state=self.state)
 
     def best(self) -> QFunction:
         """The last checkpoint, unless one of a few before it does clearly better from the same starts."""
-        finite = [q for q in self.checkpoints if all(each.isfinite().all() for each in q.parameters())]
+        finite = [q for q in self.checkpoints if q.is_finite()]
         left = self.rounds.samples - self.spent
         length = min(self.environment.episode_steps, max(self.length, left // 12))
         rivals = min(len(finite), 4, left // length if left < 6 * length else left // (3 * length))

@@ -34,8 +34,7 @@ def judge(q: QFunction, data: Recording, survey: Survey, solution: Solution | No
     examined = q.problem.knows_cost and not domain.agents
     if examined:
         result.reasons += object_to_data(survey)
-    finite = all(each.isfinite().all() for each in q.parameters())
-    if not finite or (solution is not None and not solution.points.converged.any()):
+    if not q.is_finite() or (solution is not None and not solution.points.converged.any()):
         result.reasons = result.reasons or [_DIVERGED]
         return result
     resampling = resample(q, data, solution, survey.instruments)

@@ -78,6 +78,10 @@ class QFunction(nn.Module):
         """A copy of the policy for a control loop: NumPy in and out, with its own history."""
         return Controller(self)
 
+    def is_finite(self) -> bool:
+        """False once learning has diverged."""
+        return all(each.isfinite().all() for each in self.parameters())
+
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
         """What the Bellman residual is made of."""
         raise NotImplementedError

@@ -66,8 +66,7 @@ class TensorBoard:
         def due(times: int) -> bool:
             return progress.stage != self._last[0] or int(progress.done * times) > int(self._last[1] * times)
 
-        finite = all(each.isfinite().all() for each in progress.q.parameters())
-        if finite and progress.data and due(50 if isinstance(progress.q, LinearQ) else 20):
+        if progress.q.is_finite() and progress.data and due(50 if isinstance(progress.q, LinearQ) else 20):
             # A copy, so that a module with dropout or running statistics trains as if unobserved.
             q = copy.deepcopy(progress.q).eval()
             scalars |= _weights(q) | {"bellman/held_out": held_out_error(q, progress.data)}
