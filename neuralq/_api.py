@@ -1,19 +1,17 @@
 """The public names."""
 
-from neuralq.data.history import History
-from neuralq.data.logs import read_log
+from neuralq.checks.verdict import assess
+from neuralq.control.export import export_onnx, to_control
+from neuralq.control.trials import evaluate
+from neuralq.data.readers.logs import read_log
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
-from neuralq.learning.fit import fit, fit_many
-from neuralq.learning.online import OnlineLearner
-from neuralq.learning.result import Result
-from neuralq.learning.rounds import Rounds, fit_in_rounds
-from neuralq.learning.sampler import minibatches
-from neuralq.learning.settings import Minibatch, Newton, Online
-from neuralq.learning.trials import evaluate
-from neuralq.learning.verdict import assess
 from neuralq.losses.filter import ResolventFilter
 from neuralq.losses.objectives import BellGalerkinLoss, BellLPLoss, BellmanLoss, GalerkinLoss
+from neuralq.memory.history import History
+from neuralq.pipeline.fit import fit, fit_many
+from neuralq.pipeline.result import Result
+from neuralq.pipeline.rounds import Rounds, fit_in_rounds
 from neuralq.plants.environments import Gym
 from neuralq.plants.excitation import Pulses, RandomSteps, Sinusoids
 from neuralq.plants.plant import Plant
@@ -24,8 +22,10 @@ from neuralq.qfunctions.bases import RBF, Formulas, Indicators, Polynomial
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
 from neuralq.runs.checkpoint import load, save
-from neuralq.runs.export import export_onnx, to_control
 from neuralq.runs.monitors import ProgressBar, TensorBoard
+from neuralq.solvers.online import OnlineLearner
+from neuralq.solvers.sampler import minibatches
+from neuralq.solvers.settings import Minibatch, Newton, Online
 
 __all__ = [
     "MLP",

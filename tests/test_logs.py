@@ -12,7 +12,7 @@ from problems import UNIT_COST, held_log, recording, relative, write_csv
 
 import neuralq as nq
 from neuralq.data import recording as recording_module
-from neuralq.data import tables
+from neuralq.data.readers import tables
 
 X, U = held_log(rows=40)
 TIME = 0.05 * np.arange(40)

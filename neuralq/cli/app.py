@@ -100,8 +100,8 @@ def export(run: Run, onnx: Annotated[Path, typer.Option(metavar="FILE", help="Th
     with _plain_errors():
         if onnx.exists() and onnx.suffix != ".onnx":
             raise InputError(f"{onnx} exists and is no ONNX file. Give a name that ends in .onnx.")
+        from neuralq.control.export import export_onnx
         from neuralq.runs.checkpoint import load
-        from neuralq.runs.export import export_onnx
 
         export_onnx(q := load(run), onnx)
         typer.echo(f"Wrote {onnx}. Call it every {q.domain.period:g} with {', '.join(q.domain.signals.states)}.")
@@ -113,7 +113,7 @@ def init(
     out: Annotated[Path | None, typer.Option(help="The config to write. By default beside the log.")] = None,
 ) -> None:
     """Write a commented starting config from a log's columns."""
-    from neuralq.runs.files import write_atomically
+    from neuralq.files import write_atomically
 
     with _plain_errors():
         out = out or log.with_suffix(".toml")

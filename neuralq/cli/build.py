@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
+from neuralq.checks.survey import Survey
 from neuralq.cli.config import Config, ExcitationSection
-from neuralq.data.history import History
-from neuralq.data.logs import read_log
+from neuralq.data.readers.logs import read_log
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
-from neuralq.learning.defaults import choose_q
-from neuralq.learning.settings import SOLVERS
-from neuralq.learning.survey import Survey
+from neuralq.memory.history import History
+from neuralq.pipeline.defaults import choose_q
 from neuralq.plants.builtin import BUILT_IN, Agents
 from neuralq.plants.environments import Gym
 from neuralq.plants.excitation import Excitation, Pulses, RandomSteps, Sinusoids
@@ -28,6 +27,7 @@ from neuralq.qfunctions.bases import RBF, Basis, Formulas, Indicators, Polynomia
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.solvers.settings import SOLVERS
 
 
 def device(name: str) -> torch.device:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from neuralq import limits
-from neuralq.data.text import encoding_of, name_columns
+from neuralq.data.readers.text import encoding_of, name_columns
 from neuralq.errors import InputError
 from neuralq.problem.problem import Problem
 

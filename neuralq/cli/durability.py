@@ -9,9 +9,9 @@ from pathlib import Path
 
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
-from neuralq.learning.progress import Progress, State
 from neuralq.runs import checkpoint
 from neuralq.runs.monitors import TensorBoard
+from neuralq.solvers.progress import Progress, State
 
 _CONTENT = "state to resume from"
 _SECONDS_BETWEEN_SAVES = 2.0

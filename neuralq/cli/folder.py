@@ -10,7 +10,7 @@ import tomli_w
 
 from neuralq.cli.config import Config, read_config
 from neuralq.errors import InputError
-from neuralq.runs.files import PARTIAL, write_atomically
+from neuralq.files import PARTIAL, write_atomically
 
 
 class RunFolder:

@@ -4,7 +4,7 @@ import textwrap
 
 import numpy as np
 
-from neuralq.learning.result import Result
+from neuralq.pipeline.result import Result
 from neuralq.qfunctions.linear import LinearQ
 
 

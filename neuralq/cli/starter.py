@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from neuralq.data.tables import open_table
+from neuralq.data.readers.tables import open_table
 from neuralq.errors import InputError
 
 _TIME = re.compile(r"^(t|time|timestamp|date_?time|date|seconds|secs?)(_|$)")
@@ -36,8 +36,8 @@ discount = {discount:.2g}
 
 
 def starting_config(log: Path, config: Path) -> str:
-    from neuralq.data.logs import read_log
     from neuralq.data.motion import steps_to_move
+    from neuralq.data.readers.logs import read_log
 
     table = open_table(log, [])
     columns: dict[str, str | int] = {}

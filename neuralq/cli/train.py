@@ -16,10 +16,9 @@ from neuralq.cli.folder import RunFolder
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
-from neuralq.learning.fit import fit, fit_many
-from neuralq.learning.progress import Callback, Progress, State
-from neuralq.learning.result import Result
-from neuralq.learning.rounds import Rounds, fit_in_rounds
+from neuralq.pipeline.fit import fit, fit_many
+from neuralq.pipeline.result import Result
+from neuralq.pipeline.rounds import Rounds, fit_in_rounds
 from neuralq.plants.builtin import Agents
 from neuralq.plants.environments import Gym, Simulated
 from neuralq.plants.plant import Plant
@@ -28,6 +27,7 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.runs.checkpoint import save
 from neuralq.runs.figures import plot
 from neuralq.runs.monitors import ProgressBar, TensorBoard
+from neuralq.solvers.progress import Callback, Progress, State
 
 _RANK_TIMEOUT = timedelta(minutes=10)
 

@@ -1,1 +1,1 @@
-"""Recordings: reading them, cleaning them, and cutting them into histories and windows."""
+"""Recordings: cleaning them, and cutting them into folds and windows."""

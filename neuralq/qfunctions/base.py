@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuralq.data.history import History
+from neuralq.control.controller import Controller
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
+from neuralq.memory.history import History
 from neuralq.problem.minimiser import Dependence
 from neuralq.problem.problem import Problem
-from neuralq.qfunctions.controller import Controller
 from neuralq.qfunctions.domain import Domain
 
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from neuralq import limits
 from neuralq.data.regression import thin
 from neuralq.errors import InputError
+from neuralq.memory.scaling import farthest_points
 from neuralq.problem.formula import Formula
 from neuralq.qfunctions.base import call_in_own_dtype
 from neuralq.qfunctions.domain import Domain
-from neuralq.qfunctions.scaling import farthest_points
 
 _MOST_WHITENED = 600
 

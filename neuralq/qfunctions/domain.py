@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuralq.data.history import History
-from neuralq.data.history_choice import choose_history, holding_input
 from neuralq.data.motion import steps_to_move
 from neuralq.data.recording import CHUNK_ROWS, EXCERPT_ROWS, Recording, Signals
 from neuralq.data.regression import thin
 from neuralq.data.rows import Rows
 from neuralq.data.windows import Steps
 from neuralq.errors import InputError
+from neuralq.memory.history import History
+from neuralq.memory.history_choice import choose_history, holding_input
+from neuralq.memory.scaling import Scaling, farthest_points
 from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.minimiser import BoxDependence, Dependence, FiniteDependence
 from neuralq.problem.problem import Problem
-from neuralq.qfunctions.scaling import Scaling, farthest_points
 
 _LANDMARKS = 256
 

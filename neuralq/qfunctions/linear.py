@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuralq.data.history import History
 from neuralq.data.recording import Recording
 from neuralq.data.regression import least_squares
 from neuralq.errors import InputError
+from neuralq.memory.history import History
 from neuralq.problem.minimiser import Dependence
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction, Terms

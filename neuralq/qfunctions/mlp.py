@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from neuralq import limits
-from neuralq.data.history import History
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
+from neuralq.memory.history import History
 from neuralq.problem.minimiser import Dependence
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction, Terms, call_in_own_dtype

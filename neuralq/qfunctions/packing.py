@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuralq.data.history import History
 from neuralq.data.recording import Signals
 from neuralq.errors import InputError
+from neuralq.memory.history import History
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF, Basis, Custom, Formulas, Indicators, Polynomial

@@ -1,1 +1,1 @@
-"""What a run leaves behind: checkpoints, TensorBoard events, figures and exports."""
+"""What a run leaves behind: checkpoints, TensorBoard events and figures."""

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from neuralq.errors import InputError
+from neuralq.files import write_atomically
 from neuralq.qfunctions import packing
 from neuralq.qfunctions.base import QFunction
-from neuralq.runs.files import write_atomically
 
 FORMAT_VERSION = 1
 

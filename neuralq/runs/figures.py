@@ -7,10 +7,10 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
+from neuralq.control.trials import Trial
 from neuralq.data.recording import Recording
-from neuralq.learning.level import sample_states
-from neuralq.learning.trials import Trial
 from neuralq.qfunctions.base import QFunction
+from neuralq.solvers.level import sample_states
 
 _GRID = 90
 

@@ -9,13 +9,13 @@ import rich.progress
 import torch
 from rich.console import Console
 
+from neuralq.checks.verdict import held_out_error
+from neuralq.control.trials import evaluate
 from neuralq.data.recording import Recording
-from neuralq.learning.progress import Progress
-from neuralq.learning.trials import evaluate
-from neuralq.learning.verdict import held_out_error
 from neuralq.plants.plant import Plant
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.solvers.progress import Progress
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

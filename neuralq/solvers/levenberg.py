@@ -13,15 +13,15 @@ from neuralq.data.recording import Recording
 from neuralq.data.regression import thin
 from neuralq.data.windows import Windows
 from neuralq.errors import InputError
-from neuralq.learning.moments import chunk_rows
-from neuralq.learning.progress import Reporter
-from neuralq.learning.sampler import is_held_out
 from neuralq.losses.eligibility import affine_weights
 from neuralq.losses.linear_residual import LinearResidual
 from neuralq.losses.residual import residual
+from neuralq.memory.scaling import farthest_points
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
-from neuralq.qfunctions.scaling import farthest_points
+from neuralq.solvers.moments import chunk_rows
+from neuralq.solvers.progress import Reporter
+from neuralq.solvers.sampler import is_held_out
 
 _MOST_PARAMETERS = 3_000
 _WINDOWS = 1_500

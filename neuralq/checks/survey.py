@@ -7,13 +7,13 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from neuralq.data.history_choice import coming_inputs
+from neuralq.checks.predictor import PastInstruments, Predictor, Regressors, state_change
 from neuralq.data.motion import change, spread
 from neuralq.data.recording import Recording
 from neuralq.data.regression import HeldOut, least_squares, ridge_solve, thin
 from neuralq.errors import InputError
-from neuralq.learning.predictor import PastInstruments, Predictor, Regressors, state_change
 from neuralq.losses.filter import ResolventFilter
+from neuralq.memory.history_choice import coming_inputs
 from neuralq.qfunctions.domain import Domain
 
 _ROWS = 16_384

@@ -4,16 +4,16 @@ import math
 
 import torch
 
+from neuralq.checks.survey import Survey
 from neuralq.data.recording import Recording
 from neuralq.data.regression import least_squares, thin
 from neuralq.errors import InputError
-from neuralq.learning.settings import SOLVERS, Minibatch, Newton, Objective, Online, Solver
-from neuralq.learning.survey import Survey
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF, Indicators, Polynomial
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.solvers.settings import SOLVERS, Minibatch, Newton, Objective, Online, Solver
 
 _RBF_DIMENSIONS = 3
 _QUARTIC_DIMENSIONS = 4

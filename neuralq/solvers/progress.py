@@ -11,7 +11,7 @@ from neuralq.data.recording import Recording
 from neuralq.qfunctions.base import QFunction
 
 if TYPE_CHECKING:
-    from neuralq.learning.result import Result
+    from neuralq.pipeline.result import Result
 
 State = dict[str, Tensor]
 

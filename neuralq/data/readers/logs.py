@@ -10,10 +10,10 @@ import pandas as pd
 
 from neuralq.data import ranks
 from neuralq.data.cleaning import Block, clean
-from neuralq.data.columns import BadCell, are_dates, matches, nanoseconds, numbers
+from neuralq.data.readers.columns import BadCell, are_dates, matches, nanoseconds, numbers
+from neuralq.data.readers.tables import Table, open_table
+from neuralq.data.readers.text import Column, Columns, name_columns
 from neuralq.data.recording import Recording, Signals, check_source
-from neuralq.data.tables import Table, open_table
-from neuralq.data.text import Column, Columns, name_columns
 from neuralq.errors import InputError
 
 

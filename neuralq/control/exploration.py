@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from neuralq.control.controller import Controller
 from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
-from neuralq.qfunctions.controller import Controller
 
 
 class Explorer:

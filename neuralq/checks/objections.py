@@ -2,7 +2,7 @@
 
 import math
 
-from neuralq.learning.survey import Survey
+from neuralq.checks.survey import Survey
 from neuralq.qfunctions.domain import Domain
 
 _HIDDEN_SHARE = 0.15

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuralq.data.history import History
 from neuralq.data.regression import centre_and_scale
+from neuralq.memory.history import History
 from neuralq.problem.formula import wrap
 
 

@@ -11,17 +11,17 @@ from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.data.windows import Windows
 from neuralq.errors import InputError
-from neuralq.learning.cuda_graph import graphed
-from neuralq.learning.learners import Population, Single
-from neuralq.learning.level import anchor, sample_states
-from neuralq.learning.progress import Reporter, State, prefixed, under
-from neuralq.learning.sampler import Sampler, window_shape
-from neuralq.learning.settings import Minibatch, Objective
-from neuralq.learning.threads import threads_for
 from neuralq.losses.objectives import LOSSES, GalerkinLoss, Loss
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.solvers.cuda_graph import graphed
+from neuralq.solvers.learners import Population, Single
+from neuralq.solvers.level import anchor, sample_states
+from neuralq.solvers.progress import Reporter, State, prefixed, under
+from neuralq.solvers.sampler import Sampler, window_shape
+from neuralq.solvers.settings import Minibatch, Objective
+from neuralq.threads import threads_for
 
 _REPORT_EVERY = 100
 

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from neuralq.data.recording import Recording
 from neuralq.data.regression import centre_and_scale, thin
-from neuralq.learning.sampler import window_length
-from neuralq.learning.settings import Objective
 from neuralq.losses.residual import residual
 from neuralq.problem.cost import descend
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.solvers.sampler import window_length
+from neuralq.solvers.settings import Objective
 
 
 def sample_states(q: QFunction, data: Recording, count: int = 4096) -> Tensor:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from neuralq.control.controller import Feedback
 from neuralq.errors import InputError, import_extra
+from neuralq.files import write_atomically
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.controller import Feedback
-from neuralq.runs.files import write_atomically
 
 
 class _Stateful(nn.Module):

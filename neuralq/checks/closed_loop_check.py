@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from neuralq.checks.predictor import Predictor
+from neuralq.checks.survey import Survey
 from neuralq.data.regression import FOLDS
 from neuralq.errors import InputError
-from neuralq.learning.predictor import Predictor
-from neuralq.learning.survey import Survey
 from neuralq.qfunctions.base import QFunction
 
 

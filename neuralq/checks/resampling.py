@@ -9,16 +9,16 @@ from torch import Tensor
 
 from neuralq.data.recording import Recording
 from neuralq.data.regression import least_squares
-from neuralq.learning import newton
-from neuralq.learning.level import sample_states
-from neuralq.learning.moments import Moments
-from neuralq.learning.progress import Reporter
-from neuralq.learning.settings import Objective
 from neuralq.losses.linear_residual import Instruments
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import Basis
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.solvers import newton
+from neuralq.solvers.level import sample_states
+from neuralq.solvers.moments import Moments
+from neuralq.solvers.progress import Reporter
+from neuralq.solvers.settings import Objective
 
 _NETWORK_FEATURES = 24
 

@@ -7,25 +7,25 @@ from contextlib import contextmanager
 
 import torch
 
+from neuralq.checks.survey import Survey
+from neuralq.checks.verdict import judge
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
-from neuralq.learning import levenberg, minibatch, newton
-from neuralq.learning.defaults import choose_method, choose_q, kind_of
-from neuralq.learning.level import anchor, settle
-from neuralq.learning.online import OnlineLearner
-from neuralq.learning.progress import Callback, Reporter, State
-from neuralq.learning.result import Result
-from neuralq.learning.selection import best_kind, rescue
-from neuralq.learning.settings import Minibatch, Newton, Objective, Online, Solver
-from neuralq.learning.survey import Survey
-from neuralq.learning.threads import threads_for
-from neuralq.learning.verdict import judge
+from neuralq.pipeline.defaults import choose_method, choose_q, kind_of
+from neuralq.pipeline.result import Result
+from neuralq.pipeline.selection import best_kind, rescue
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.solvers import levenberg, minibatch, newton
+from neuralq.solvers.level import anchor, settle
+from neuralq.solvers.online import OnlineLearner
+from neuralq.solvers.progress import Callback, Reporter, State
+from neuralq.solvers.settings import Minibatch, Newton, Objective, Online, Solver
+from neuralq.threads import threads_for
 
 
 def fit(

@@ -5,10 +5,10 @@ import itertools
 import torch
 from torch import Tensor
 
-from neuralq.data.history import History
 from neuralq.data.motion import change, spread, steps_to_move
 from neuralq.data.regression import HeldOut, centre_and_scale, least_squares, standardise, thin, with_constant
 from neuralq.data.rows import Rows
+from neuralq.memory.history import History
 from neuralq.problem.cost import Cost
 from neuralq.problem.formula import wrap
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from neuralq.learning.fixed_point import FixedPoint, Report
-from neuralq.learning.moments import Moments
 from neuralq.losses.objectives import objective_rate
+from neuralq.solvers.fixed_point import FixedPoint, Report
+from neuralq.solvers.moments import Moments
 
 _KAPPAS = [10.0**power for power in range(2, 11)]
 

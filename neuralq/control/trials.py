@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuralq.control.controller import Controller
+from neuralq.control.exploration import Idle
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
-from neuralq.learning.exploration import Idle
 from neuralq.plants.environments import Environment, Gym, Simulated
 from neuralq.plants.plant import Plant
 from neuralq.plants.python_control import as_plant
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.controller import Controller
 from neuralq.qfunctions.domain import Domain
 
 

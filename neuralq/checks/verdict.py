@@ -5,19 +5,19 @@ import math
 import torch
 from torch import Tensor
 
+from neuralq.checks import closed_loop_check
+from neuralq.checks.objections import object_to_data
+from neuralq.checks.resampling import Resampling, resample
+from neuralq.checks.survey import Survey
 from neuralq.data.recording import Recording
 from neuralq.data.regression import fold_of, thin
 from neuralq.data.windows import Steps
-from neuralq.learning import closed_loop_check
-from neuralq.learning.newton import Solution
-from neuralq.learning.objections import object_to_data
-from neuralq.learning.resampling import Resampling, resample
-from neuralq.learning.result import Result
-from neuralq.learning.sampler import is_held_out, window_length
-from neuralq.learning.survey import Survey
 from neuralq.losses.residual import residual
+from neuralq.pipeline.result import Result
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.solvers.newton import Solution
+from neuralq.solvers.sampler import is_held_out, window_length
 
 _DIVERGED = (
     "Learning diverged: it found no policy with a bounded cost. Either the recording is too short, noisy or poorly "

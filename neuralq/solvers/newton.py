@@ -7,15 +7,15 @@ from torch import Tensor
 
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
-from neuralq.learning.convex import ConvexProgram
-from neuralq.learning.fixed_point import FixedPoint
-from neuralq.learning.level import anchor, sample_states
-from neuralq.learning.levenberg import minimise_linear
-from neuralq.learning.moments import Moments
-from neuralq.learning.progress import Reporter
-from neuralq.learning.settings import Objective
 from neuralq.losses.linear_residual import Instruments
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.solvers.convex import ConvexProgram
+from neuralq.solvers.fixed_point import FixedPoint
+from neuralq.solvers.level import anchor, sample_states
+from neuralq.solvers.levenberg import minimise_linear
+from neuralq.solvers.moments import Moments
+from neuralq.solvers.progress import Reporter
+from neuralq.solvers.settings import Objective
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from neuralq.checks.predictor import Predictor, state_change
+from neuralq.checks.survey import Survey
 from neuralq.data.recording import Recording
 from neuralq.data.regression import FOLDS
 from neuralq.data.rows import Rows
-from neuralq.learning import newton
-from neuralq.learning.fixed_point import FixedPoint
-from neuralq.learning.level import anchor
-from neuralq.learning.moments import Moments
-from neuralq.learning.predictor import Predictor, state_change
-from neuralq.learning.progress import Reporter
-from neuralq.learning.survey import Survey
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.solvers import newton
+from neuralq.solvers.fixed_point import FixedPoint
+from neuralq.solvers.level import anchor
+from neuralq.solvers.moments import Moments
+from neuralq.solvers.progress import Reporter
 
 NOTE = "The data leave some products of signals open, so these were inferred from a linear model of the log."
 _SHRINK = 1e-3  # the folds' models differ by this share of their jackknife errors, so that the response is linear

@@ -10,20 +10,16 @@ from functools import partial
 import numpy as np
 import torch
 
+from neuralq.checks.survey import Survey
+from neuralq.checks.verdict import describe, held_out_error
+from neuralq.control.exploration import Explorer, Leash
+from neuralq.control.trials import Trial
 from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError, Rejected
-from neuralq.learning import minibatch
-from neuralq.learning.defaults import choose_method, choose_q
-from neuralq.learning.exploration import Explorer, Leash
-from neuralq.learning.fit import conclude, learn, named, seeded
-from neuralq.learning.level import settle
-from neuralq.learning.progress import Callback, Progress, Reporter, State, prefixed, under
-from neuralq.learning.result import Result
-from neuralq.learning.settings import Minibatch, Solver
-from neuralq.learning.survey import Survey
-from neuralq.learning.trials import Trial
-from neuralq.learning.verdict import describe, held_out_error
+from neuralq.pipeline.defaults import choose_method, choose_q
+from neuralq.pipeline.fit import conclude, learn, named, seeded
+from neuralq.pipeline.result import Result
 from neuralq.plants.environments import Environment, Gym, as_environment
 from neuralq.plants.plant import Plant
 from neuralq.problem.cost import Cost
@@ -32,6 +28,10 @@ from neuralq.problem.problem import Problem
 from neuralq.qfunctions import packing
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
+from neuralq.solvers import minibatch
+from neuralq.solvers.level import settle
+from neuralq.solvers.progress import Callback, Progress, Reporter, State, prefixed, under
+from neuralq.solvers.settings import Minibatch, Solver
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuralq.data.columns import is_number, matches
-from neuralq.data.text import Column, encoding_of
+from neuralq.data.readers.columns import is_number, matches
+from neuralq.data.readers.text import Column, encoding_of
 from neuralq.errors import InputError, import_extra
 
 _FRAME_ROWS = 65_536

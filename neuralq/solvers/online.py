@@ -8,15 +8,15 @@ import torch
 from neuralq.data.regression import ridge_solve
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
-from neuralq.learning import newton
-from neuralq.learning.fixed_point import FixedPoint
-from neuralq.learning.moments import Moments
-from neuralq.learning.progress import Reporter
-from neuralq.learning.settings import Objective, Online
 from neuralq.losses.eligibility import Eligibility, affine_weights
 from neuralq.losses.linear_residual import LinearResidual
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.solvers import newton
+from neuralq.solvers.fixed_point import FixedPoint
+from neuralq.solvers.moments import Moments
+from neuralq.solvers.progress import Reporter
+from neuralq.solvers.settings import Objective, Online
 
 _FORGETTING = 4  # a sample at time t weighs t³, so what was linearised about early policies fades
 _COLLOCATION = 2_048

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from neuralq.checks.objections import object_to_data
+from neuralq.checks.survey import Survey
+from neuralq.checks.verdict import judge
 from neuralq.data.recording import Recording
-from neuralq.learning import product_rule
-from neuralq.learning.defaults import choose_q, kind_of, rivals, suits_product_rule
-from neuralq.learning.objections import object_to_data
-from neuralq.learning.progress import Reporter
-from neuralq.learning.result import Result
-from neuralq.learning.survey import Survey
-from neuralq.learning.verdict import judge
+from neuralq.pipeline import product_rule
+from neuralq.pipeline.defaults import choose_q, kind_of, rivals, suits_product_rule
+from neuralq.pipeline.result import Result
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.solvers.progress import Reporter
 
 
 def best_kind(

@@ -1,0 +1,1 @@
+"""Checks on the data and on the closed loop. A check trains nothing and changes nothing."""

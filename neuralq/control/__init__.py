@@ -1,0 +1,1 @@
+"""A memory and a frozen policy: the thing that is simulated, judged and exported."""

@@ -1,0 +1,1 @@
+"""Reading log files, as loggers and spreadsheets save them."""

@@ -1,0 +1,1 @@
+"""Examine the data, fit a surrogate, learn candidates, choose one, check it."""

@@ -1,0 +1,1 @@
+"""A plant fitted to a log, with siblings that show how uncertain it is."""
