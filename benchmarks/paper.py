@@ -27,7 +27,7 @@ def learn(name):
             times.append(progress.step * data.period)
             gains.append(gain[0].numpy())
 
-    q = build.q_function(config, build.domain(config, problem, data), data, 0)
+    q = build.q_function(config, problem, data, 0)
     return plant, data, nq.fit(q, data, callbacks=[watch], **build.method(config)), times, np.array(gains)
 
 

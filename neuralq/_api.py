@@ -1,6 +1,5 @@
 """The public names."""
 
-from neuralq.checks.verdict import assess
 from neuralq.control.export import export_onnx, to_control
 from neuralq.control.trials import evaluate
 from neuralq.data.readers.logs import read_log
@@ -9,7 +8,7 @@ from neuralq.errors import InputError, Rejected
 from neuralq.losses.filter import ResolventFilter
 from neuralq.losses.objectives import BellGalerkinLoss, BellLPLoss, BellmanLoss, GalerkinLoss
 from neuralq.memory.history import History
-from neuralq.pipeline.fit import fit, fit_many
+from neuralq.pipeline.fit import assess, fit, fit_many
 from neuralq.pipeline.result import Result
 from neuralq.pipeline.rounds import Rounds, fit_in_rounds
 from neuralq.plants.environments import Gym
@@ -21,11 +20,13 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF, Formulas, Indicators, Polynomial
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
-from neuralq.runs.checkpoint import load, save
+from neuralq.runs.checkpoint import load, load_surrogate, save
 from neuralq.runs.monitors import ProgressBar, TensorBoard
-from neuralq.solvers.online import OnlineLearner
+from neuralq.solvers.minibatch import Minibatch
+from neuralq.solvers.newton import Newton
+from neuralq.solvers.online import Online, OnlineLearner
 from neuralq.solvers.sampler import minibatches
-from neuralq.solvers.settings import Minibatch, Newton, Online
+from neuralq.surrogates.surrogate import Surrogate
 
 __all__ = [
     "MLP",
@@ -57,6 +58,7 @@ __all__ = [
     "Result",
     "Rounds",
     "Sinusoids",
+    "Surrogate",
     "TensorBoard",
     "assess",
     "evaluate",
@@ -65,6 +67,7 @@ __all__ = [
     "fit_in_rounds",
     "fit_many",
     "load",
+    "load_surrogate",
     "minibatches",
     "read_log",
     "save",

@@ -163,10 +163,10 @@ def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
         (LOG + PROBLEM + NETWORK.format(900), [300, 600, 800]),
         (LOG + PROBLEM + NETWORK.format(300) + "[sweep]\nseeds = 2", [100]),
         (
-            '[gym]\nid = "Pendulum-v1"\nsamples = 700\n' + NETWORK.format(300).replace("bell-lp", "galerkin"),
+            '[gym]\nid = "Pendulum-v1"\nsamples = 1500\n' + NETWORK.format(300).replace("bell-lp", "galerkin"),
             [150],
         ),
-        ('[gym]\nid = "Pendulum-v1"\nsamples = 700\n', [15]),
+        ('[gym]\nid = "Pendulum-v1"\nsamples = 1500\n', [15]),
     ],
     ids=["network", "sweep", "rounds", "rbf rounds"],
 )

@@ -112,7 +112,7 @@ def agents():
 @pytest.mark.parametrize("online", [False, True])
 def test_example_iv_c(agents, online):
     config, plant, problem, data = agents
-    q = build.q_function(config, build.domain(config, problem, data), data, 0) if online else problem
+    q = build.q_function(config, problem, data, 0) if online else problem
     result = nq.fit(q, data, solver="online" if online else None)
     gains, limit = result.gain[:, 0], reference.mean_field_gains(plant.a, plant.b, 0.1)
     assert (np.abs(gains[:4] / limit[:4] - 1) < [0.1, 0.25]).all()

@@ -24,7 +24,7 @@ def test_pure_feedback_is_rejected(sensor):
     assert "function of the state" in reasons(UNIT_COST, data)
 
 
-def test_bang_bang_feedback_is_rejected():
+def test_bang_bang_feedback_excites_a_linear_plant_enough():
     data = nq.simulate(
         type(IV_B)(noise=0.3),
         nq.RandomSteps(0, 0),
@@ -32,7 +32,10 @@ def test_bang_bang_feedback_is_rejected():
         trajectories=20,
         feedback=lambda x: -(5 * x[:, 1:]).tanh(),
     )
-    assert "function of the state" in reasons(UNIT_COST, data)
+    found = nq.fit(UNIT_COST, data).gain
+    setting = (A, B, np.eye(2), 1, 0.1)
+    best = reference.linear_cost(*setting, reference.sampled_riccati(*setting, 0.05)[0], 0.05)
+    assert reference.linear_cost(*setting, found, 0.05) < 1.03 * best
 
 
 def test_a_single_steady_sinusoid_is_rejected():
@@ -63,10 +66,10 @@ def test_an_unstable_mode_that_the_input_cannot_reach_is_rejected():
     assert "bounded" in reasons(UNIT_COST, nq.simulate(plant, duration=2, trajectories=40))
 
 
-def test_a_slow_mode_that_the_discount_leaves_unstable_is_noted():
+def test_a_slow_mode_that_the_discount_leaves_unstable_is_rejected():
     data = nq.simulate(type(IV_B)([[0.1]], [[0.1]]), duration=3, trajectories=20)
-    result = nq.fit(nq.Problem("x**2 + u**2", discount=1), data)
-    assert "smaller discount" in " ".join(result.notes)
+    assert "use a discount below" in reasons(nq.Problem("x**2 + u**2", discount=1), data)
+    assert nq.fit(nq.Problem("x**2 + u**2", discount=0.05), data).gain > 1
 
 
 def test_gain_intervals_cover_the_truth_at_about_their_rate():

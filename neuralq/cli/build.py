@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from neuralq.checks.survey import Survey
+from neuralq.checks.judges import examine
 from neuralq.cli.config import Config, ExcitationSection
 from neuralq.data.readers.logs import read_log
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
 from neuralq.memory.history import History
-from neuralq.pipeline.defaults import choose_q
+from neuralq.pipeline.defaults import main_kind
 from neuralq.plants.builtin import BUILT_IN, Agents
 from neuralq.plants.environments import Gym
 from neuralq.plants.excitation import Excitation, Pulses, RandomSteps, Sinusoids
@@ -27,7 +27,7 @@ from neuralq.qfunctions.bases import RBF, Basis, Formulas, Indicators, Polynomia
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
-from neuralq.solvers.settings import SOLVERS
+from neuralq.solvers.choice import SOLVERS
 
 
 def device(name: str) -> torch.device:
@@ -98,15 +98,12 @@ def recording(config: Config, source: Plant, problem: Problem, on: torch.device)
     return source.views(data) if isinstance(source, Agents) else data
 
 
-def domain(config: Config, problem: Problem, data: Recording) -> Domain:
-    history = History(**config.q.history.given()) if config.q.history else None
-    return Domain.from_data(problem, data, history=history, scale_inputs=config.q.kind != "formulas")
-
-
-def q_function(config: Config, domain: Domain, data: Recording, seed: int) -> QFunction:
+def q_function(config: Config, problem: Problem, data: Recording, seed: int) -> QFunction:
     section = config.q
+    history = History(**section.history.given()) if section.history else None
+    domain = Domain.from_data(problem, data, history=history, scale_inputs=section.kind != "formulas")
     if section.kind is None:
-        return choose_q(Survey(domain, data), data, seed)
+        return main_kind(examine(problem, data), domain, seed)
     if section.kind == "mlp":
         return MLP(domain, layers=section.layers, seed=seed)
     basis: Basis
@@ -126,7 +123,9 @@ def method(config: Config) -> dict[str, Any]:
     """The keyword arguments that `fit` and its relatives share."""
     train, name = config.train, config.train.solver_name()
     settings = train.given("optimizer", "steps", "batch_size", "learning_rate", "gain", "block")
-    return train.given("loss", "beta", "kappa", "seed") | {"solver": SOLVERS[name](**settings) if name else None}
+    return train.given("loss", "beta", "kappa", "rehearse", "seed") | {
+        "solver": SOLVERS[name](**settings) if name else None
+    }
 
 
 def _excitation(section: ExcitationSection, source: Plant, problem: Problem) -> Excitation:

@@ -145,6 +145,7 @@ class TrainSection(Section):
     learning_rate: Positive | None = None
     gain: Literal["matrix", "scalar"] | None = None
     block: Count | None = None
+    rehearse: bool | None = None
     seed: Seed = 0
 
     def solver_name(self) -> str | None:

@@ -9,18 +9,18 @@ from typing import Any
 import typer
 from matplotlib.figure import Figure
 
-from neuralq.checks.verdict import assess
 from neuralq.cli import build, report
 from neuralq.cli.config import Config
 from neuralq.cli.folder import RunFolder
+from neuralq.control import trials
 from neuralq.errors import InputError
 from neuralq.files import write_atomically
+from neuralq.pipeline.fit import assess
 from neuralq.plants.environments import Gym
 from neuralq.plants.plant import Plant
 from neuralq.qfunctions.base import QFunction
 from neuralq.runs.checkpoint import load
 from neuralq.runs.figures import plot_trial
-from neuralq.solvers import trials
 
 
 def evaluate(

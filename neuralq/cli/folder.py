@@ -18,6 +18,7 @@ class RunFolder:
         self.path = path
         self.config, self.summary = path / "config.toml", path / "summary.json"
         self.q, self.state = path / "q.safetensors", path / "resume.safetensors"
+        self.surrogate = path / "surrogate.safetensors"
 
     @classmethod
     def choose(cls, config_path: Path, out: Path | None, resume: bool) -> "RunFolder":

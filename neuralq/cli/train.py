@@ -1,8 +1,10 @@
 """The train command."""
 
+import itertools
 import os
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,17 +18,17 @@ from neuralq.cli.folder import RunFolder
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
-from neuralq.pipeline.fit import fit, fit_many
+from neuralq.pipeline.candidates import MakeQ
+from neuralq.pipeline.fit import Entry, fit_each
 from neuralq.pipeline.result import Result
 from neuralq.pipeline.rounds import Rounds, fit_in_rounds
 from neuralq.plants.builtin import Agents
 from neuralq.plants.environments import Gym, Simulated
 from neuralq.plants.plant import Plant
-from neuralq.problem.problem import Problem
-from neuralq.qfunctions.base import QFunction
 from neuralq.runs.checkpoint import save
 from neuralq.runs.figures import plot
 from neuralq.runs.monitors import ProgressBar, TensorBoard
+from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Callback, Progress, State
 
 _RANK_TIMEOUT = timedelta(minutes=10)
@@ -50,7 +52,8 @@ def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> 
             folder.begin(config, resume)
             plant = None if config.sweep or config.in_rounds else job.plant
             checkpoints.boards = [
-                TensorBoard(each.path, plant=plant, last_step=int(state["step"]) if state else 0) for each in folders
+                TensorBoard(each.path, plant=plant, last_step=int(state["reported"]) if state else 0)
+                for each in folders
             ]
             callbacks = [[board] for board in checkpoints.boards]
             callbacks[-1] += [bar := ProgressBar(), job.remember_data, checkpoints]
@@ -67,6 +70,8 @@ def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> 
     summaries = [
         _write(result, each, job) if writes else result.summary() for result, each in zip(results, folders, strict=True)
     ]
+    if writes and config.sweep and results[0].surrogate is not None:
+        save(results[0].surrogate, folder.surrogate)
     summary = _sweep_summary(summaries, folders) if config.sweep else summaries[0]
     if writes:
         folder.write_summary(summary)
@@ -94,31 +99,20 @@ class _Job:
         self.data = progress.data
 
     def learn(self, callbacks: list[list[Callback]], state: State | None) -> list[Result]:
-        config, data = self.config, self.data
-        try:
-            if data is None:
+        if self.data is None:
+            try:
                 return [self._in_rounds(callbacks[0], state)]
-            if not config.sweep:
-                chosen = self._make_q if config.q.given() else None
-                return [
-                    fit(
-                        self.problems[0],
-                        data,
-                        make_q=chosen,
-                        device=self.device,
-                        callbacks=callbacks[0],
-                        resume=state,
-                        **self.method,
-                    )
-                ]
-        except Rejected as rejection:
-            return [rejection.result]
-        domains = [build.domain(config, problem, data).to(self.device) for problem in self.problems]
-        qs = [build.q_function(config, domain, data, seed).to(self.device) for domain in domains for seed in self.seeds]
-        return fit_many(qs, data, callbacks=callbacks, resume=state, **self.method)
+            except Rejected as rejection:
+                return [rejection.result]
+        pairs = itertools.product(self.problems, self.seeds)
+        entries = [
+            Entry(problem, self._maker(seed), seed, each)
+            for (problem, seed), each in zip(pairs, callbacks, strict=True)
+        ]
+        return fit_each(entries, self.data, Method(**self.method), self.device, state)
 
-    def _make_q(self, problem: Problem, data: Recording) -> QFunction:
-        return build.q_function(self.config, build.domain(self.config, problem, data), data, self.seeds[0])
+    def _maker(self, seed: int) -> MakeQ | None:
+        return partial(build.q_function, self.config, seed=seed) if self.config.q.given() else None
 
     def _in_rounds(self, callbacks: list[Callback], state: State | None) -> Result:
         config, section = self.config, self.config.gym or self.config.plant
@@ -134,12 +128,11 @@ class _Job:
             length=duration and max(1, round(duration / environment.period)),
             amplitude=amplitude or 1.0,
         )
-        chosen = self._make_q if config.q.given() else None
         return fit_in_rounds(
             environment,
             rounds,
             self.problems[0],
-            make_q=chosen,
+            make_q=self._maker(self.seeds[0]),
             device=self.device,
             callbacks=callbacks,
             resume=state,
@@ -157,7 +150,9 @@ def _write(result: Result, folder: RunFolder, job: _Job) -> dict[str, Any]:
         typer.echo(f"{folder.path.name}: {result.verdict}. {' '.join(result.reasons)}")
         return summary
     typer.echo(report.describe(result))
-    if job.data and result.q.is_finite():
+    if result.surrogate is not None:
+        save(result.surrogate, folder.surrogate)
+    if job.data and result.bellman_error is not None:
         save_figure(plot(result.q, job.data), folder.path / "value_and_policy.png")
     if job.plant and not result.reasons:
         summary |= compare_with_idling(result.q, job.plant, folder.path / "closed_loop.png")

@@ -1,6 +1,5 @@
 """The whole controller for other tools: an ONNX file, or a python-control system."""
 
-import copy
 import json
 import logging
 import warnings
@@ -19,29 +18,28 @@ from neuralq.qfunctions.base import QFunction
 
 
 class _Stateful(nn.Module):
-    """The controller with its history in one flat state. The first entry is 0 at a reset, and then 1."""
+    """The controller with its memory in one flat state. The first entry is 0 at a reset, and then 1."""
 
     def __init__(self, q: QFunction) -> None:
         super().__init__()
         if q.domain.agents:
             raise InputError("A batch of agents cannot be exported. Read each agent's gain from q.gain().")
-        self.feedback = Feedback(copy.deepcopy(q).cpu().eval().requires_grad_(False))
-        self.shape = (q.domain.history.depth, len(q.domain.signals.states) + len(q.domain.signals.inputs))
-        self.size = self.shape[0] and 1 + self.shape[0] * self.shape[1]
+        self.feedback = Feedback(q)
+        width = q.domain.memory.width(len(q.domain.signals.states), len(q.domain.signals.inputs))
+        self.size = width and 1 + width
 
     def forward(self, measurement: Tensor, state: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         y = measurement.to(self.feedback.q.domain.low.dtype)
         if state is None:
             return self.feedback.act(y).to(measurement.dtype)
-        kept = state[:, 1:].unflatten(1, self.shape).to(y.dtype)
-        u, memory = self.feedback(y, torch.where(state[:, :1, None] > 0, kept, self.feedback.at_rest(y)))
-        return u.to(measurement.dtype), torch.cat([torch.ones_like(u[:, :1]), memory.flatten(1)], 1).to(state.dtype)
+        u, kept = self.feedback(y, torch.where(state[:, :1] > 0, state[:, 1:].to(y.dtype), self.feedback.at_rest(y)))
+        return u.to(measurement.dtype), torch.cat([torch.ones_like(u[:, :1]), kept], 1).to(state.dtype)
 
 
 def export_onnx(q: QFunction, path: str | PathLike[str]) -> None:
     """Write the whole controller, as float32 `measurement[batch, n]` to `input[batch, m]`.
 
-    With a history it also takes `state` and returns `next_state`. Begin with a state of zeros.
+    With a memory it also takes `state` and returns `next_state`. Begin with a state of zeros.
     """
     import_extra("onnxscript", "onnx")
     module, signals = _Stateful(q).eval(), q.domain.signals
@@ -75,7 +73,7 @@ def export_onnx(q: QFunction, path: str | PathLike[str]) -> None:
 def to_control(q: QFunction, name: str = "neuralq") -> Any:
     """The controller as a python-control system in discrete time, with the recording's signal names.
 
-    A controller for a smooth input, with no history, has no timebase: it joins a continuous plant as it is.
+    A controller for a smooth input, with no memory, has no timebase: it joins a continuous plant as it is.
     """
     control, module, signals = import_extra("control", "control"), _Stateful(q), q.domain.signals
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from neuralq.control.controller import Controller
 from neuralq.control.exploration import Idle
 from neuralq.data.rows import Rows
+from neuralq.data.windows import Steps
 from neuralq.errors import InputError
 from neuralq.plants.environments import Environment, Gym, Simulated
 from neuralq.plants.plant import Plant
@@ -36,7 +37,11 @@ class Trial:
         rates = torch.where(steps.rows.remaining() > 0, steps.rates, 0).cpu() * domain.period
         episode = rows.starts.cumsum(0) - 1
         fading = torch.exp(-domain.problem.discount * rows.time)
-        totals = episode.bincount(rates) if rows.costs is None else episode.bincount(rows.costs)
+        if rows.costs is None:
+            undiscounted = Steps(steps.rows, domain.cost_of, 0.0, steps.hold, steps.period).rates
+            totals = episode.bincount(torch.where(steps.rows.remaining() > 0, undiscounted, 0).cpu() * domain.period)
+        else:
+            totals = episode.bincount(rows.costs)
         return Trial(rows, episode.bincount(rates * fading), totals)
 
 
@@ -79,6 +84,5 @@ class _Measuring:
 
 
 def _simulated(plant: Plant, domain: Domain) -> Simulated:
-    """The plant at the Q-function's period, in episodes as long as the discount looks ahead."""
-    exposure = domain.problem.discount * domain.period
-    return Simulated(plant, domain.period, round(min(max(3 / exposure if exposure else 60 * domain.pace, 200), 1000)))
+    """The plant at the Q-function's period, in episodes that outlast its motion, whatever the discount."""
+    return Simulated(plant, domain.period, round(min(max(60 * domain.pace, 200), 1000)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from neuralq.data.glitches import bad_readings
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 
@@ -31,8 +32,8 @@ def clean(blocks: Iterable[Block], source: str, notes: list[str]) -> Iterator[Ro
         signals = np.concatenate([block.states, block.inputs], -1)
         whole = np.isfinite(block.time) & np.isfinite(signals).all(-1).reshape(-1, len(block.time)).all(0)
         counts["rows with an empty or non-finite cell were left out"] += int((~whole).sum())
-        glitches = _glitches(block.states, whole)
-        counts["lone readings far outside their signal's range were left out"] += int(glitches.sum())
+        glitches = bad_readings(block.states, block.inputs, whole, block.labels)
+        counts["readings far outside their signal's range were left out"] += int(glitches.sum())
         whole &= ~glitches
         after_hole = np.concatenate([[broken], ~whole[:-1]])[whole]
         broken = not whole[-1]
@@ -78,19 +79,6 @@ def clean(blocks: Iterable[Block], source: str, notes: list[str]) -> Iterator[Ro
 
 
 _CONFLICT = "time stamps repeated with other values cut the trajectory"
-
-
-def _glitches(states: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """Rows at which a signal leaps far beyond its usual range and straight back, as at a sensor's error code."""
-    found = np.zeros_like(whole)
-    if states.ndim > 2 or whole.sum() < 200:
-        return found
-    low, high = np.quantile(states[whole][:: len(states) // 4096 + 1], [0.01, 0.99], axis=0)
-    with np.errstate(invalid="ignore"):
-        beyond, leaps = np.maximum(states - high, low - states)[1:-1], np.abs(np.diff(states, axis=0))
-        lone = (np.minimum(leaps[:-1], leaps[1:]) > beyond) & (beyond > 1.5 * (high - low)) & (high > low)
-    found[1:-1] = lone.any(-1)
-    return found & whole
 
 
 def _longest_step(steps: np.ndarray) -> float:

@@ -8,17 +8,26 @@ from neuralq.data.rows import Rows
 from neuralq.problem.formula import wrap
 
 
-def change(rows: Rows, firsts: Tensor, steps: int, is_angle: Tensor) -> Tensor:
+def state_change(before: Tensor, after: Tensor, is_angle: Tensor) -> Tensor:
+    """after - before, the short way round for angles."""
+    moved = after - before
+    return torch.where(is_angle, wrap(moved), moved) if is_angle.any() else moved
+
+
+def change(rows: Rows, firsts: Tensor, steps: int | Tensor, is_angle: Tensor) -> Tensor:
     """How the measured signals move in `steps` steps from the rows `firsts`."""
     n = len(is_angle)
-    moved = rows.states[..., firsts + steps, :n] - rows.states[..., firsts, :n]
-    return torch.where(is_angle, wrap(moved), moved)
+    return state_change(rows.states[..., firsts, :n], rows.states[..., firsts + steps, :n], is_angle)
+
+
+def circular_mean(angles: Tensor) -> Tensor:
+    return angles.sin().mean(0).atan2(angles.cos().mean(0))
 
 
 def spread(rows: Rows, is_angle: Tensor) -> Tensor:
     """The scale of each measured signal; for an angle, about its circular mean."""
     y = rows.states[..., : len(is_angle)].flatten(0, -2)
-    return centre_and_scale(torch.where(is_angle, wrap(y - y.sin().mean(0).atan2(y.cos().mean(0))), y))[1]
+    return centre_and_scale(torch.where(is_angle, wrap(y - circular_mean(y)), y))[1]
 
 
 def steps_to_move(rows: Rows, is_angle: Tensor, distance: float = 0.5) -> float:

@@ -1,9 +1,10 @@
 """A recording: named signals, streamed in chunks so that it need not fit in memory."""
 
+import copy
 import math
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
@@ -20,6 +21,7 @@ CHUNK_ROWS = 65_536
 EXCERPT_ROWS = 65_536
 _ROWS_IN_MEMORY = 400_000
 _EXCERPT_RUN = 1_024
+_PARTIAL_RUN = 8_192  # where a memory stands in for the state, it needs longer runs to settle
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,9 @@ class Recording:
                 self._store(part, replace(rows, number=lengths[-1] + torch.arange(len(rows))))
                 lengths[-1] += len(rows)
                 facts.append(_facts(rows))
-        self.notes = self._from_all_ranks(list(notes))
+        self.notes = self.from_all_ranks(list(notes))
         self._number_parts(lengths)
-        self._summarise(self._from_all_ranks(facts))
+        self._summarise(self.from_all_ranks(facts))
 
     @classmethod
     def from_arrays(
@@ -157,9 +159,9 @@ class Recording:
         usual = (size, phase) == (EXCERPT_ROWS, 0)
         if usual and self._excerpt is not None:
             return self._excerpt
-        stride = math.ceil(len(self) / size)
-        pieces = [rows.select((rows.number // _EXCERPT_RUN - phase) % stride == 0) for rows in self.chunks()]
-        rows = Rows.join(self._from_all_ranks(pieces))
+        stride, run = math.ceil(len(self) / size), _PARTIAL_RUN if self.signals.partial else _EXCERPT_RUN
+        pieces = [rows.select((rows.number // run - phase) % stride == 0) for rows in self.chunks()]
+        rows = Rows.join(self.from_all_ranks(pieces))
         rows = rows[rows.number.argsort()] if self.shared else rows
         follows = rows.number.diff(prepend=rows.number[:1]) == 1
         rows = replace(rows, starts=rows.starts | ~follows)
@@ -167,7 +169,18 @@ class Recording:
             self._excerpt = rows
         return rows
 
-    def _from_all_ranks(self, share: list[Any]) -> list[Any]:
+    def revised(self, change: Callable[[Iterator[Rows]], Iterable[Rows]]) -> "Recording":
+        """A copy whose chunks have passed through `change`, which keeps every row and its number."""
+        revised = copy.copy(self)
+        revised._stored, revised._spool, revised._held, revised._excerpt = [], None, 0, None
+        revised._first_numbers, revised.notes, facts = [0], list(self.notes), []
+        for rows in change(self.chunks()):
+            revised._store(0, rows)
+            facts.append(_facts(rows))
+        revised._summarise(self.from_all_ranks(facts))
+        return revised
+
+    def from_all_ranks(self, share: list[Any]) -> list[Any]:
         return ranks.gather(share) if self.shared else share
 
     def _store(self, part: int, rows: Rows) -> None:
@@ -188,7 +201,7 @@ class Recording:
 
     def _number_parts(self, lengths: list[int]) -> None:
         first, stride = (ranks.rank(), ranks.count()) if self.shared else (0, 1)
-        ordered = sorted(self._from_all_ranks([(first + i * stride, n) for i, n in enumerate(lengths)]))
+        ordered = sorted(self.from_all_ranks([(first + i * stride, n) for i, n in enumerate(lengths)]))
         ends = np.cumsum([0] + [length for _, length in ordered]).tolist()
         self._first_numbers, self._length = ends[first::stride], ends[-1]
 

@@ -1,6 +1,4 @@
-"""Held-out least squares: the tool with which a recording is surveyed before and after learning."""
-
-from functools import cache
+"""Least squares, and the one way in which a recording is cut into folds."""
 
 import torch
 from torch import Tensor
@@ -10,8 +8,12 @@ _RUNS_PER_FOLD = 3
 
 
 def fold_of(number: Tensor, total: int) -> Tensor:
-    """Folds are long runs of rows, because neighbouring rows are not independent."""
-    return number * (FOLDS * _RUNS_PER_FOLD) // total % FOLDS
+    """Folds are long runs of rows, because neighbouring rows are not independent.
+
+    They take turns in a shifting order, or evenly spaced steps of an input could all fall in one.
+    """
+    run = number * (FOLDS * _RUNS_PER_FOLD) // total
+    return (run + (run // FOLDS) ** 2) % FOLDS
 
 
 def standardise(columns: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ def thin(count: int, most: int) -> Tensor:
 
 
 def with_constant(*columns: Tensor) -> Tensor:
-    return torch.cat([torch.ones_like(columns[0][:, :1]), *columns], 1)
+    return torch.cat([torch.ones_like(columns[0][..., :1]), *columns], -1)
 
 
 def ridge_solve(gram: Tensor, cross: Tensor, ridge: float = 1e-12) -> Tensor:
@@ -44,7 +46,11 @@ def ridge_solve(gram: Tensor, cross: Tensor, ridge: float = 1e-12) -> Tensor:
 
 
 def least_squares(features: Tensor, targets: Tensor, ridge: float = 1e-12) -> Tensor:
-    return ridge_solve(features.T @ features, features.T @ targets, ridge)
+    return ridge_solve(features.mT @ features, features.mT @ targets, ridge)
+
+
+def unexplained(features: Tensor, targets: Tensor, ridge: float = 1e-13) -> Tensor:
+    return targets - features @ least_squares(features, targets, ridge)
 
 
 class HeldOut:
@@ -62,19 +68,3 @@ class HeldOut:
         weights[:, columns] = ridge_solve(gram.sum(0) - gram, cross.sum(0) - cross, ridge)
         held = zip(self.features, self.targets, weights, strict=True)
         return torch.stack([(y - each @ w).square().mean(0) for each, y, w in held])
-
-
-def random_features(z: Tensor, count: int) -> Tensor:
-    """Fixed smooth functions of standardised columns, for asking whether anything nonlinear helps."""
-    directions, phases = _waves(z.shape[-1], count)
-    return torch.addmm(phases.to(z), z, directions.to(z)).sin_()
-
-
-@cache
-def _waves(size: int, count: int) -> tuple[Tensor, Tensor]:
-    draw = torch.Generator().manual_seed(0)
-    directions = torch.randn(size, count, generator=draw, dtype=torch.float64)
-    # Sparse directions, because a plant's nonlinear terms each involve few states.
-    directions *= torch.rand(directions.shape, generator=draw) < 2 / size
-    phases = 6.3 * torch.rand(count, generator=draw, dtype=torch.float64)
-    return directions * torch.linspace(0.3, 1.1, count, dtype=torch.float64), phases

@@ -13,7 +13,6 @@ from neuralq.errors import InputError
 from neuralq.losses.residual import combine, residual, window_terms
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
-from neuralq.qfunctions.mlp import MLP
 
 
 class Loss(nn.Module):
@@ -77,7 +76,7 @@ class GalerkinLoss(Loss):
         value = torch.cat([value[..., :1], inner, end], -1)
         advantage = nn.functional.pad(advantage, (0, int(domain.signals.hold)))
         delta = combine(windows, value, advantage, windows.costs) / domain.cost_scale
-        if not isinstance(self.q, MLP) or self.q.smooth:
+        if not self.q.is_rough:
             return {"galerkin": self._mean(windows, delta.square()) / 2}
         # A network cannot be right everywhere, and the policy spends its time where J is small.
         # The more dimensions there are, the more it must favour that region.
@@ -96,7 +95,7 @@ class BellLPLoss(Loss):
 
     def __init__(self, q: QFunction, kappa: float = 1e5) -> None:
         super().__init__(q)
-        if isinstance(q, LinearQ) and q.tied:
+        if q.tied:
             raise InputError("The convex losses need a value function of their own. Leave tied out.")
         self.kappa = kappa
 

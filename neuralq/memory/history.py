@@ -1,19 +1,21 @@
-"""A stand-in for the state where only outputs are measured: recent outputs and inputs."""
+"""A memory of recent outputs and inputs."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from neuralq import limits
-from neuralq.data.rows import Rows, overlapping
+from neuralq.data.rows import Rows
 from neuralq.errors import InputError
+from neuralq.memory.memory import Memory
 from neuralq.problem.formula import wrap
 
 
 @dataclass(frozen=True)
-class History:
+class History(Memory):
     """x = (the measurement, `outputs` earlier measurements, `inputs` earlier inputs), newest first.
 
     An input delay of d rows takes d earlier inputs. For a log sampled far faster than the plant moves,
@@ -30,38 +32,48 @@ class History:
 
     @property
     def depth(self) -> int:
-        """How many earlier rows it needs."""
         return max(self.outputs, self.inputs) * self.spacing
 
-    def names(self, outputs: Iterable[str], inputs: Iterable[str]) -> list[str]:
+    def width(self, n: int, m: int) -> int:
+        return self.depth * (n + m)
+
+    def names(self, outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:
         earlier = [(outputs, self.outputs), (inputs, self.inputs)]
         return [
             *outputs,
             *(f"{name}[-{i + 1}]" for names, lags in earlier for i in range(lags) for name in names),
         ]
 
-    def stack(self, y: Tensor, past_y: Tensor, past_u: Tensor, is_angle: Tensor) -> Tensor:
-        """x from a measurement `[..., n]` and the rows before it, `[..., depth, ·]` with the newest first."""
-        now = y[..., None, :]
-        change = past_y[..., : self.outputs * self.spacing, :] - now
+    def state(self, y: Tensor, kept: Tensor, is_angle: Tensor) -> Tensor:
+        if not self.depth:
+            return y
+        past, now, n = kept.unflatten(-1, (self.depth, -1)), y[..., None, :], y.shape[-1]
+        change = past[..., : self.outputs * self.spacing, :n] - now
         earlier = now + torch.where(is_angle, wrap(change), change)
-        parts = [(earlier, self.outputs), (past_u[..., : self.inputs * self.spacing, :], self.inputs)]
+        parts = [(earlier, self.outputs), (past[..., : self.inputs * self.spacing, n:], self.inputs)]
         means = [each.unflatten(-2, (lags, self.spacing)).mean(-2).flatten(-2) for each, lags in parts if lags]
         return torch.cat([y, *means], -1)
 
-    def apply(self, rows: Rows, is_angle: Tensor, first: int = 0) -> Rows:
-        """The rows from `first` on that have a whole history, with x in place of the measurement."""
+    def keep(self, x: Tensor, u: Tensor, kept: Tensor, is_angle: Tensor) -> Tensor:
         if not self.depth:
-            return rows[first:]
-        ages = rows.ages()
-        kept = first + (ages[first:] >= self.depth).nonzero()[:, 0]
-        back = kept[:, None] - torch.arange(1, self.depth + 1, device=kept.device)
-        x = self.stack(rows.states[..., kept, :], rows.states[..., back, :], rows.inputs[..., back, :], is_angle)
-        return replace(rows[kept], states=x, starts=ages[kept] == self.depth)
+            return kept
+        n = is_angle.shape[0]
+        return torch.cat([x[..., :n], u, kept[..., : -n - u.shape[-1]]], -1)
 
-    def stream(self, chunks: Iterable[Rows], is_angle: Tensor) -> Iterator[Rows]:
-        if not self.depth:
-            yield from chunks
-            return
-        for rows, first in overlapping(chunks, self.depth + 1):
-            yield self.apply(rows, is_angle, first)
+    def at_rest(self, y: Tensor, u: Tensor, is_angle: Tensor) -> Tensor:
+        return torch.cat([y, u], -1).tile(self.depth)
+
+    def recall(self, rows: Rows, places: Tensor, is_angle: Tensor) -> Tensor:
+        back = torch.arange(1, self.depth + 1, device=places.device).minimum(rows.ages()[places, None])
+        return torch.cat([rows.states, rows.inputs], -1)[..., places[:, None] - back, :].flatten(-2)
+
+    def follow(self, rows: Rows, is_angle: Tensor, carried: Rows | None = None) -> tuple[Rows, Rows]:
+        first, rows = (0, rows) if carried is None else (len(carried), Rows.join([carried, rows]))
+        ages = rows.ages()
+        places = first + (ages[first:] >= self.depth).nonzero()[:, 0]
+        x = self.state(rows.states[..., places, :], self.recall(rows, places, is_angle), is_angle)
+        whole = replace(rows[places], states=x, starts=ages[places] == self.depth)
+        return whole, rows[max(0, len(rows) - self.depth - 1) :]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "History", **asdict(self)}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from neuralq.data.regression import centre_and_scale
-from neuralq.memory.history import History
+from neuralq.memory.memory import Memory
 from neuralq.problem.formula import wrap
 
 
@@ -29,10 +29,10 @@ class Scaling(nn.Module):
         for name in Scaling.__annotations__:
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
-    def calibrate(self, x: Tensor, history: History, is_angle: Tensor, goal: Tensor) -> None:
+    def calibrate(self, x: Tensor, memory: Memory, is_angle: Tensor, goal: Tensor) -> None:
         n, size = len(is_angle), x.shape[-1]
         matrix = torch.eye(size, dtype=x.dtype, device=x.device)
-        earlier = torch.arange(n, n * (1 + history.outputs))
+        earlier = torch.arange(n, n * (1 + memory.outputs))
         matrix[earlier - n, earlier] = -1
         matrix = matrix[:, torch.cat([~is_angle, is_angle.new_ones(size - n)])]
         self.centre = x.mean(0)
@@ -59,6 +59,16 @@ class Scaling(nn.Module):
             return (torch.cat([x, circle], -1) - self.circle_centre) @ self.circle_matrix
         turned = wrap(x.index_select(-1, self.angles) - self.angle_origin)
         return torch.cat([(x - self.centre) @ self.matrix, turned / self.angle_scale], -1)
+
+    def middle(self) -> Tensor:
+        """The centre of the data, with each angle at its goal."""
+        return self.centre.index_copy(0, self.angles, self.angle_origin)
+
+    def axes(self) -> tuple[Tensor, Tensor]:
+        """The inverse of the scaling that is not periodic: x = result[0] + z @ result[1]."""
+        turns = torch.eye(len(self.centre)).to(self.centre)[:, self.angles] / self.angle_scale
+        reach = torch.linalg.inv(torch.cat([self.matrix, turns], 1))
+        return self.middle() - self(self.middle(), periodic=False) @ reach, reach
 
 
 def farthest_points(z: Tensor, count: int) -> Tensor:

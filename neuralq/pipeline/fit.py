@@ -2,47 +2,44 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
-from neuralq.checks.survey import Survey
-from neuralq.checks.verdict import judge
-from neuralq.data import ranks
+from neuralq.checks.check import Finding
+from neuralq.checks.figures import bellman_error
+from neuralq.checks.judges import Judge, examine
 from neuralq.data.recording import Recording
-from neuralq.errors import InputError, Rejected
-from neuralq.pipeline.defaults import choose_method, choose_q, kind_of
+from neuralq.data.regression import thin
+from neuralq.errors import Rejected
+from neuralq.pipeline.candidates import Candidate, MakeQ, Study
 from neuralq.pipeline.result import Result
-from neuralq.pipeline.selection import best_kind, rescue
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
-from neuralq.qfunctions.mlp import MLP
-from neuralq.solvers import levenberg, minibatch, newton
-from neuralq.solvers.level import anchor, settle
-from neuralq.solvers.online import OnlineLearner
+from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Callback, Reporter, State
-from neuralq.solvers.settings import Minibatch, Newton, Objective, Online, Solver
-from neuralq.threads import threads_for
+from neuralq.solvers.solver import Solver, Task
 
 
 def fit(
     q: QFunction | Problem,
     data: Recording,
     *,
-    make_q: Callable[[Problem, Recording], QFunction] | None = None,
+    make_q: MakeQ | None = None,
     loss: str | None = None,
     solver: str | Solver | None = None,
     beta: float | None = None,
     kappa: float | None = None,
+    rehearse: bool | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     callbacks: Sequence[Callback] = (),
     resume: State | None = None,
 ) -> Result:
-    """Learn from a recording, and judge the result.
+    """Learn from a recording, and check the result.
 
     Args:
         q: a Q-function, which is trained in place, or a problem, for which one is chosen.
@@ -51,120 +48,110 @@ def fit(
         solver: "minibatch", "newton" or "online", or `Minibatch(...)`, `Newton()` or `Online(...)`.
         beta: the rate β of the smoothing (27). By default windows are short and fade at the discount.
         kappa: the penalty κ of the convex losses. By default it is raised until its bias is gone.
+        rehearse: whether it also learns on a surrogate fitted to the log. False is the paper's model-free
+            learning. By default a problem is rehearsed where that does better, and a Q-function is not.
         callbacks: functions of a `Progress`, such as `TensorBoard` and `ProgressBar`.
         resume: what `Progress.state()` gave in an earlier call with the same arguments.
 
     Raises:
-        Rejected: the data support no controller. Its `result` holds the reasons and what was learned.
+        Rejected: the data support no controller. Its `result` holds the reasons and what was learned,
+            and a Q-function that was passed is left as it was.
     """
-    began = time.perf_counter()
-    with seeded(seed):
-        q = make_q(q, data) if make_q and isinstance(q, Problem) else q
-        domain = Domain.from_data(q, data) if isinstance(q, Problem) else q.domain
-        survey = Survey(domain.to(device) if device else domain, data)
-        reporter = Reporter(callbacks, data)
-
-        def attempt(q: QFunction, reporter: Reporter) -> Result:
-            objective, settings = choose_method(q.to(device) if device else q, loss, solver, beta, kappa)
-            solution = learn(q, data, survey, objective, settings, reporter, seed=seed, resume=resume)
-            if solver is None and loss is None and isinstance(q, MLP) and q.is_small_and_smooth:
-                levenberg.minimise_network(q, data, reporter, only_if_smooth=True)
-                anchor(q, data)
-            result = judge(q, data, survey, solution)
-            if (objective, settings) == (Objective(), Newton()):
-                result = rescue(result, data, survey)
-            return named(result, objective, settings)
-
-        if not isinstance(q, Problem):
-            result = attempt(q, reporter)
-        elif (loss, solver, beta) != (None, None, None):
-            result = attempt(choose_q(survey, data, seed), reporter)
-        else:
-            result, reported = best_kind(attempt, survey, data, seed, reporter)
-            if reporter and not reported:  # the winner is learned again, only to show its curves
-                shown = time.perf_counter()
-                learn(copy.deepcopy(result.q), data, survey, Objective(), Newton(), reporter, seed=seed)
-                reporter.seconds = time.perf_counter() - shown
-        conclude(result, reporter, began)
+    method = Method(loss, solver, beta, kappa, rehearse, seed)
+    (result,) = fit_each([Entry(q, make_q, seed, callbacks)], data, method, device, resume)
     if result.reasons:
         raise Rejected(result)
     return result
 
 
 def fit_many(
-    qs: Sequence[QFunction],
+    qs: Sequence[QFunction | Problem],
     data: Recording,
     *,
     loss: str | None = None,
     solver: str | Solver | None = None,
     beta: float | None = None,
     kappa: float | None = None,
+    rehearse: bool | None = None,
     seed: int = 0,
     callbacks: Sequence[Sequence[Callback]] | None = None,
     resume: State | None = None,
 ) -> list[Result]:
-    """As `fit`, for Q-functions of one shape that differ in their seeds or costs. Nothing is raised for a rejection.
+    """As `fit`, for several that differ in their seeds or costs. Nothing is raised for a rejection.
 
-    In minibatches they train as one batch on shared windows. `callbacks` holds a list for each.
+    In minibatches, those of one shape train as one batch on shared windows. `callbacks` holds a list for each.
     """
+    entries = [Entry(q, None, seed, each) for q, each in zip(qs, callbacks or [()] * len(qs), strict=True)]
+    return fit_each(entries, data, Method(loss, solver, beta, kappa, rehearse, seed), None, resume)
+
+
+def assess(q: QFunction, data: Recording) -> Result:
+    """The checks of `fit`, and its figures, for a Q-function on any recording of its plant. Nothing is learned."""
     began = time.perf_counter()
-    reporters = [Reporter(each, data) for each in callbacks or [()] * len(qs)]
-    objective, settings = choose_method(qs[0], loss, solver, beta, kappa)
-    together = isinstance(settings, Minibatch) and _are_alike(qs)
-    surveys = {id(q.domain): Survey(q.domain, data) for q in {id(q.domain): q for q in qs}.values()}
-    results = []
-    with seeded(seed):
-        if together and isinstance(settings, Minibatch):
-            minibatch.descend(qs, data, objective, settings, reporters, seed=seed, resume=resume)
-        for q, reporter in zip(qs, reporters, strict=True):
-            survey, solution = surveys[id(q.domain)], None
-            if together:
-                settle(q, data, objective)
-            else:
-                reporter.resumable = False
-                solution = learn(q, data, survey, objective, settings, reporter, seed=seed)
-            results.append(conclude(named(judge(q, data, survey, solution), objective, settings), reporter, began))
-    return results
-
-
-def learn(
-    q: QFunction,
-    data: Recording,
-    survey: Survey,
-    objective: Objective,
-    settings: Solver,
-    reporter: Reporter,
-    *,
-    seed: int,
-    resume: State | None = None,
-) -> newton.Solution | None:
-    """Pair a loss with a solver."""
-    if isinstance(settings, Newton) and isinstance(q, LinearQ):
-        return newton.solve(q, data, objective, reporter, survey.instruments)
-    if isinstance(settings, Online):
-        with threads_for(settings.block * sum(each.numel() * each.shape[-1] for each in q.parameters())):
-            _learn_online(q, data, objective, settings, reporter)
-    elif isinstance(settings, Minibatch):
-        minibatch.descend([q], data, objective, settings, [reporter], seed=seed, resume=resume)
-        settle(q, data, objective)
-    else:
-        levenberg.require_small(q)
-        minibatch.descend([q], data, Objective(), Minibatch(), [reporter], seed=seed, resume=resume)
-        levenberg.minimise_network(q, data, reporter)
-    anchor(q, data)
-    return None
-
-
-def named(result: Result, objective: Objective, settings: Solver) -> Result:
-    result.method = {
-        "kind": kind_of(result.q),
-        "loss": objective.loss,
-        "solver": type(settings).__name__.lower(),
-    }
+    q.domain.require_match(data)
+    judge = examine(q.problem, data)
+    result, steps = Result.of(q, judge, judge.hear(q), learned_here=False), q.domain.excerpt(judge.data)
+    result.bellman_error = bellman_error(q, steps, steps.firsts)
+    states = steps.rows.states[..., thin(len(steps.rows), 8192), :].to(q.domain.low)
+    covered = float(q.domain.covers(states).double().mean())
+    result.notes.append(f"{covered:.1%} of this recording lies in the region that the training data covered.")
+    result.seconds = time.perf_counter() - began
     return result
 
 
-def conclude(result: Result, reporter: Reporter, began: float) -> Result:
+class Entry:
+    """One thing to fit: a caller's Q-function, or a problem with or without a maker."""
+
+    def __init__(
+        self, subject: QFunction | Problem, make_q: MakeQ | None, seed: int, callbacks: Sequence[Callback]
+    ) -> None:
+        self.problem = subject if isinstance(subject, Problem) else subject.problem
+        self.given = None if isinstance(subject, Problem) else subject
+        self.make_q, self.seed, self.callbacks = make_q, seed, callbacks
+
+
+def fit_each(
+    entries: Sequence[Entry], data: Recording, method: Method, device: str | torch.device | None, resume: State | None
+) -> list[Result]:
+    """Examine the data and fit a surrogate; learn and check candidates; choose one."""
+    began, judges, studies, qs = time.perf_counter(), dict[int, Judge](), [], []
+    originals = [copy.deepcopy(entry.given) for entry in entries]
+    for entry in entries:
+        if entry.given is not None:
+            entry.given.domain.require_match(data)
+        judge = judges[id(entry.problem)] = judges.get(id(entry.problem)) or examine(entry.problem, data)
+        own = replace(method, seed=entry.seed)
+        studies.append(
+            Study(judge, own, Reporter(entry.callbacks, judge.data), torch.device(device) if device else None)
+        )
+        with seeded(entry.seed):
+            qs.append(entry.given or (entry.make_q(entry.problem, judge.data) if entry.make_q else None))
+    together = len(entries) > 1 and _learn_together(studies, qs, entries, method, resume)
+    results = []
+    for entry, study, q, original in zip(entries, studies, qs, originals, strict=True):
+        study.resume, study.reporter.resumable = (resume, True) if len(entries) == 1 else (None, False)
+        with seeded(entry.seed):
+            if study.judge.objects:
+                study.candidates.append(study.record(q or LinearQ(study.judge.domain, study.data), "log"))
+            elif q is None:
+                study.try_all_kinds()
+            else:
+                study.try_given(q, thorough=entry.given is None, learned=together)
+        result = conclude(study.best(), study.judge, study.reporter, began)
+        if result.reasons and original is not None and entry.given is not None:
+            result.q = _put_back(entry.given, original)
+        results.append(result)
+    return results
+
+
+def conclude(
+    candidate: Candidate, judge: Judge, reporter: Reporter, began: float, samples: int | None = None
+) -> Result:
+    result = Result.of(candidate.q, judge, Finding() if judge.objects else candidate.finding)
+    result.method, result.bellman_error = candidate.method, candidate.bellman_error
+    result.samples, result.notes = samples or result.samples, result.notes + candidate.notes
+    if candidate.reports is not None:
+        candidate.reports.hand_on(candidate.q)
     result.seconds = time.perf_counter() - began - reporter.seconds
     reporter("verdict", 1.0, result.q, {}, result=result)
     return result
@@ -178,26 +165,36 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _learn_online(q: QFunction, data: Recording, objective: Objective, settings: Online, reporter: Reporter) -> None:
-    if ranks.count() > 1:
-        raise InputError('On-line learning takes the samples in order, in one process. Use solver = "newton".')
-    learner = OnlineLearner(q, objective.loss, beta=objective.beta, kappa=objective.kappa, solver=settings)
-    q.domain.require_match(data)
-    for rows in data.chunks(settings.block * max(1, len(data) // (200 * settings.block))):
-        learner.take(rows)
-        scalars = {} if learner.error is None else {"loss/bellman": learner.error / 2}
-        reporter("online", learner.samples / len(data), q, scalars, steps=len(rows))
-    learner.flush()
+def _learn_together(
+    studies: Sequence[Study],
+    qs: Sequence[QFunction | None],
+    entries: Sequence[Entry],
+    method: Method,
+    resume: State | None,
+) -> bool:
+    given = [
+        q.to(study.device) for q, study in zip(qs, studies, strict=True) if q is not None and not study.judge.objects
+    ]
+    if (
+        len(given) < len(qs)
+        or method.rehearse
+        or any(len(study.data.notes) != len(studies[0].data.notes) for study in studies)
+    ):
+        return False
+    objective, solver = method.pair(given[0])
+    for study, q, entry in zip(studies, given, entries, strict=True):
+        study.untrained = copy.deepcopy(q) if entry.given is None else None
+    with seeded(method.seed):
+        task = Task(studies[0].data, objective, method.seed, resume)
+        return solver.learn_together(given, task, [study.reporter for study in studies])
 
 
-def _are_alike(qs: Sequence[QFunction]) -> bool:
-    """Whether they differ in their tensors alone. A cost that is separable enters training only through those."""
-
-    def shape(q: QFunction) -> object:
-        domain, problem = q.domain.describe(), q.domain.describe()["problem"]
-        if q.domain.cost.separable and isinstance(q, MLP) and not q.domain.inputs.finite:
-            problem |= dict.fromkeys(["cost", "Q", "R"])
-        return q.describe(), domain | {"problem": problem}, [each.shape for each in q.state_dict().values()]
-
-    first = shape(qs[0])
-    return len(qs) > 1 and all(shape(q) == first for q in qs)
+@torch.no_grad()
+def _put_back(q: QFunction, original: QFunction) -> QFunction:
+    """Give the caller's Q-function its earlier weights, and return a copy with those that were learned."""
+    learned = copy.deepcopy(q)
+    q.to(original.domain.low.device).domain.steadying = original.domain.steadying
+    q.load_state_dict(original.state_dict())
+    for module, before in zip(q.modules(), original.modules(), strict=True):
+        module.training = before.training
+    return learned

@@ -5,8 +5,21 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
+import torch
 
+from neuralq.checks.check import Finding, in_order
+from neuralq.checks.figures import interval, logged_cost, region
+from neuralq.checks.judges import DATA_CHECKS, LOOP_CHECKS, Judge
+from neuralq.data.regression import thin
 from neuralq.qfunctions.base import QFunction
+from neuralq.surrogates.chain import Chain
+from neuralq.surrogates.sums import steps_of
+from neuralq.surrogates.surrogate import Surrogate
+
+_UNCHECKED = (
+    "The closed loop could not be checked, because the cost is known only by samples and there is no plant to try "
+    "it on. Give the cost as a formula, or learn in rounds."
+)
 
 
 @dataclass
@@ -18,12 +31,16 @@ class Result:
         notes: what was left out of the data, and anything else to know.
         samples: the rows used; in rounds, every step taken.
         seconds: from data in hand to the verdict.
+        method: its `kind`, `loss` and `solver`; and its `source`, which is "log", "surrogate" or "both".
+        checks: each a `name`, an `outcome` ("passed", "failed" or "not run"), a `value` and a `limit`.
+        margins: `peak_sensitivity`, `gain`, `phase` and `delay`, at the worst operating point.
+        surrogate: the plant that was fitted to the log.
         bellman_error: the RMS residual on held-out windows, over the standard deviation of the cost.
-        predicted_cost, logged_cost: the mean cost to go from logged states, under the policy and as logged.
-        predictor_cost: the policy's cost from those states on a one-step predictor of the data.
-        policy_spread: the RMS change in the policy over resampled data, over the logged input's spread.
+        predicted_cost, logged_cost: the mean cost to go from logged states, under the controller and as logged.
+        predictor_cost: the predicted cost, where it comes from runs on the surrogate.
+        policy_spread: the RMS change in the policy over the surrogate's siblings, over the logged input's spread.
         gain, offset: K and the offset in u = -Kx + offset, where the policy is linear.
-        gain_interval: the lower and upper ends of a 95 % interval for each entry of K.
+        gain_interval: the lower and upper ends of a 95 % interval for each entry of the optimal K.
         region: the range of each measured signal in the data.
     """
 
@@ -33,6 +50,9 @@ class Result:
     reasons: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     method: dict[str, str] = field(default_factory=dict)
+    checks: list[dict[str, Any]] = field(default_factory=list)
+    margins: dict[str, float | None] = field(default_factory=dict)
+    surrogate: Surrogate | Chain | None = field(default=None, repr=False)
     bellman_error: float | None = None
     predicted_cost: float | None = None
     logged_cost: float | None = None
@@ -43,14 +63,34 @@ class Result:
     gain_interval: np.ndarray | None = None
     region: dict[str, list[float]] = field(default_factory=dict)
 
+    @staticmethod
+    @torch.no_grad()
+    def of(q: QFunction, judge: Judge, finding: Finding, learned_here: bool = True) -> "Result":
+        """A gain that was learned from this log lies within its interval."""
+        data, checks = judge.data, [*judge.checks, *finding.checks]
+        result = Result(q, len(data), notes=list(data.notes), surrogate=judge.surrogate, margins=finding.margins)
+        result.checks = [check.entry() for check in in_order(DATA_CHECKS + LOOP_CHECKS, checks)]
+        result.reasons = list(dict.fromkeys(check.reason for check in checks if check.failed))
+        if not result.reasons and not finding.passed:
+            result.reasons.append(_UNCHECKED)
+        result.region, result.policy_spread = region(judge.domain, data), finding.policy_spread
+        places = steps_of(data.excerpt())
+        result.logged_cost = logged_cost(judge.domain, data.excerpt(), places[thin(len(places), 4096)])
+        result.predicted_cost, result.predictor_cost = finding.cost, finding.cost if judge.surrogate else None
+        if gain := q.gain():
+            result.gain, result.offset = (each.cpu().numpy() for each in gain)
+            if finding.supported_gains is not None:
+                result.gain_interval = interval(finding.supported_gains.numpy(), result.gain if learned_here else None)
+        return result
+
     @property
     def verdict(self) -> str:
         return "rejected" if self.reasons else "accepted"
 
     def summary(self) -> dict[str, Any]:
-        """All but the Q-function, as strict JSON: a figure that is not finite is left out."""
+        """All but the Q-function and the surrogate, as strict JSON: a figure that is not finite is left out."""
         summary: dict[str, Any] = {"verdict": self.verdict}
-        for name in (each.name for each in fields(self) if each.name != "q"):
+        for name in (each.name for each in fields(self) if each.repr):
             value = getattr(self, name)
             if isinstance(value, np.ndarray):
                 value = value.tolist() if np.isfinite(value).all() else None

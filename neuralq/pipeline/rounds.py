@@ -3,35 +3,37 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from neuralq.checks.survey import Survey
-from neuralq.checks.verdict import describe, held_out_error
-from neuralq.control.exploration import Explorer, Leash
+from neuralq.checks.check import Check
+from neuralq.checks.judges import Judge, examine
+from neuralq.control.exploration import Explorer, Idle, Leash
 from neuralq.control.trials import Trial
 from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError, Rejected
-from neuralq.pipeline.defaults import choose_method, choose_q
-from neuralq.pipeline.fit import conclude, learn, named, seeded
+from neuralq.pipeline.candidates import Candidate, MakeQ, Study
+from neuralq.pipeline.fit import conclude, seeded
 from neuralq.pipeline.result import Result
-from neuralq.plants.environments import Environment, Gym, as_environment
+from neuralq.plants.environments import Actor, Environment, Gym, as_environment
 from neuralq.plants.plant import Plant
 from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions import packing
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.domain import Domain
-from neuralq.solvers import minibatch
-from neuralq.solvers.level import settle
+from neuralq.solvers.choice import Method
+from neuralq.solvers.level import sample_states
 from neuralq.solvers.progress import Callback, Progress, Reporter, State, prefixed, under
-from neuralq.solvers.settings import Minibatch, Solver
+from neuralq.solvers.solver import Solver, Task
+
+_SOURCES = ("log", "surrogate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class Rounds:
     """A budget of `samples` steps, every one counted, those spent on choosing among checkpoints too.
 
     Attributes:
-        count: the number of rounds. With 1, the whole budget is a log of random inputs.
+        count: the number of rounds. With 1, all but the final trial is a log of random inputs.
         length: the most steps in an episode while collecting. Short ones visit more starts.
         amplitude: of the excitation, for an input without limits.
     """
@@ -59,9 +61,10 @@ def fit_in_rounds(
     budget: int | Rounds,
     problem: Problem | None = None,
     *,
-    make_q: Callable[[Problem, Recording], QFunction] | None = None,
+    make_q: MakeQ | None = None,
     loss: str | None = None,
     solver: str | Solver | None = None,
+    rehearse: bool | None = None,
     seed: int = 0,
     device: str | torch.device = "cpu",
     callbacks: Sequence[Callback] = (),
@@ -70,7 +73,8 @@ def fit_in_rounds(
     """Learn on a plant or a `Gym` within a budget of samples. The other arguments are as for `fit`.
 
     `make_q(problem, data)`, such as `nq.MLP`, makes the Q-function; by default one is chosen. The last
-    controller is returned unless an earlier one beats it from the same starts.
+    controller is returned unless an earlier one beats it from the same starts. It meets the checks of `fit`,
+    and must beat doing nothing on the plant itself.
     """
     began = time.perf_counter()
     environment = as_environment(environment)
@@ -80,18 +84,22 @@ def fit_in_rounds(
     assert problem is not None
     problem.check_names(environment.signals.states, environment.signals.inputs)
     rounds = Rounds(samples=budget) if isinstance(budget, int) else budget
-    run = _Run(environment, problem, rounds, make_q, loss, solver, seed, torch.device(device), Reporter(callbacks))
+    run = _Run(
+        environment,
+        problem,
+        rounds,
+        make_q,
+        Method(loss, solver, rehearse=rehearse, seed=seed),
+        torch.device(device),
+        Reporter(callbacks),
+    )
     if resume:
         run.load(resume)
     while len(run.collected) < len(run.shares):
         with seeded(seed + len(run.collected)):
             run.play_round()
-    q, data = run.best(), run.recording()
-    result = describe(q, data)
-    result.samples, result.bellman_error = run.spent, held_out_error(q, data)
-    if not q.is_finite():
-        result.reasons.append("Learning diverged. Allow more samples, or give a larger discount.")
-    conclude(named(result, *choose_method(q, loss, solver, None, None)), run.reporter, began)
+    candidate, judge = run.choose()
+    result = conclude(candidate, judge, run.reporter, began, run.spent)
     if result.reasons:
         raise Rejected(result)
     return result
@@ -102,17 +110,15 @@ class _Run:
     environment: Environment
     problem: Problem
     rounds: Rounds
-    make_q: Callable[[Problem, Recording], QFunction] | None
-    loss: str | None
-    solver: str | Solver | None
-    seed: int
+    make_q: MakeQ | None
+    method: Method
     device: torch.device
     reporter: Reporter
 
     def __post_init__(self) -> None:
-        samples = self.rounds.samples
+        samples, self.seed = self.rounds.samples, self.method.seed
         count = self.rounds.count or min(max(samples // 200, 2), 10 if samples < 4000 else 20)
-        self.reserve = 0 if count == 1 else samples // 12
+        self.reserve = max(samples // 12, min(samples // 8, 100))
         # The first round, which is all random, is twice the size of the others.
         edges = [round((samples - self.reserve) * (i + 2) / (count + 1)) for i in range(count)]
         self.shares = [b - a for a, b in zip([0, *edges], edges, strict=False)]
@@ -121,6 +127,7 @@ class _Run:
         )
         self.collected: list[Rows] = []
         self.checkpoints: list[QFunction] = []
+        self.sources: list[str] = []
         self.spent = 0
 
     def recording(self) -> Recording:
@@ -147,78 +154,85 @@ class _Run:
         rows = self.environment.run(explorer, self.shares[number], self.length, self._starts(number), stop=leash)
         self.collected.append(self._counted(rows))
         data = self.reporter.data = self.recording()
-        q = self._train(data, copy.deepcopy(q) if usable else None)
+        q, source = self._train(data, copy.deepcopy(q) if usable else None)
         self.checkpoints.append(q)
+        self.sources.append(source)
         if self.reporter:
             episode_cost = float(Trial.of(self.collected[-1], q.domain).totals.mean())
             scalars = {"rounds/samples": float(self.spent), "rounds/episode_cost": episode_cost}
             self.reporter("rounds", (number + 1) / len(self.shares), q, scalars, state=self.state)
 
-    def best(self) -> QFunction:
-        """The last checkpoint, unless one of a few before it does clearly better from the same starts."""
+    def choose(self) -> tuple[Candidate, Judge]:
+        """The last checkpoint, unless one of a few before it does clearly better from the same starts; then checked."""
+        judge, left = examine(self.problem, self.recording()), self.rounds.samples - self.spent
+        length = min(self.environment.episode_steps, max(self.length, left // 12), left // 2)
+        entrants = left // length if left < 6 * length else left // (3 * length)
+        rivals = self._rivals()[: min(entrants - 1, 4)]
+        episodes, seed = left // (length * (len(rivals) + 1)), self._starts(len(self.shares))
+
+        def totals(actor: Actor) -> Tensor:
+            rows = self._counted(self.environment.run(actor, episodes * length, length, seed, episodes))
+            return Trial.of(rows, judge.domain).totals
+
+        trials = [totals(q.controller()) for q in rivals]
+        ranked = sorted(range(len(rivals)), key=lambda i: -max(0.0, _sure_gain(trials[0], trials[i], 0.1)))
+        study, idle = Study(judge, self.method, Reporter(), self.device), totals(Idle(judge.domain.inputs))
+        for q in [rivals[i] for i in ranked] or self.checkpoints[-1:]:
+            study.check(candidate := study.record(q, self.sources[self.checkpoints.index(q)]))
+            if rivals:
+                candidate.finding.checks.append(_check_trial(trials[rivals.index(q)], idle))
+            if rivals and judge.surrogate is None:
+                value = q.value(sample_states(q, judge.data)).detach()
+                candidate.finding.cost = float(value.mean().clamp(min=q.domain.floor))
+            if candidate.finding.passed or judge.objects:
+                return candidate, judge
+        return study.candidates[0], judge
+
+    def _rivals(self) -> list[QFunction]:
+        """The last two, then others by what each cost while collecting the next round: the only free evidence."""
         finite = [q for q in self.checkpoints if q.is_finite()]
-        left = self.rounds.samples - self.spent
-        length = min(self.environment.episode_steps, max(self.length, left // 12))
-        rivals = min(len(finite), 4, left // length if left < 6 * length else left // (3 * length))
-        if rivals < 2:
-            return (finite or self.checkpoints)[-1]
-        # What a checkpoint cost while collecting the next round is the only free evidence about it.
         pairs = zip(self.checkpoints, self.collected[1:], strict=False)
         logged = {
             q: float(Trial.of(rows, q.domain).totals.mean()) for q, rows in pairs if q in finite[len(finite) // 3 : -1]
         }
-        candidates = list(dict.fromkeys([finite[-1], finite[-2], *sorted(logged, key=logged.__getitem__)]))[:rivals]
-        episodes, seed = left // (length * len(candidates)), self._starts(len(self.shares))
-        trials = [
-            self._counted(self.environment.run(q.controller(), episodes * length, length, seed, episodes))
-            for q in candidates
-        ]
-        totals = torch.stack([Trial.of(rows, q.domain).totals for rows, q in zip(trials, candidates, strict=True)])
-        gains = totals[0] - totals
-        doubt = gains.std(1) / math.sqrt(episodes) if episodes > 1 else 0.1 * totals[0].abs()
-        return candidates[int((gains.mean(1) - doubt).clamp(min=0).argmax())]
+        return list(dict.fromkeys([*finite[:-3:-1], *sorted(logged, key=logged.__getitem__)]))
 
     def state(self) -> State:
-        state = {"step": torch.tensor(self.reporter.step)}
+        state = {"sources": torch.tensor([_SOURCES.index(each) for each in self.sources])}
         for i, (rows, q) in enumerate(zip(self.collected, self.checkpoints, strict=True)):
             state |= prefixed(f"rows.{i}.", rows.tensors()) | prefixed(f"q.{i}.", packing.pack(q))
         return state
 
     def load(self, state: State) -> None:
-        self.reporter.step = int(state["step"])
+        self.reporter.step = int(state["reported"])
+        self.sources = [_SOURCES[i] for i in state["sources"]]
         while rows := under(f"rows.{len(self.collected)}.", state):
             packed = under(f"q.{len(self.collected)}.", state)
             self.collected.append(self._counted(Rows(**rows)))
-            custom = packing.user_module(self.make_q(self.problem, self.recording())) if self.make_q else None
+            custom = self.make_q(self.problem, self.recording()).own_module() if self.make_q else None
             cost = self.problem.cost if callable(self.problem.cost) else None
             self.checkpoints.append(packing.unpack(packed, copy.deepcopy(custom), cost).to(self.device))
         self.reporter.data = self.recording()
 
-    def _train(self, data: Recording, q: QFunction | None) -> QFunction:
+    def _train(self, data: Recording, q: QFunction | None) -> tuple[QFunction, str]:
         """Minibatches go on from the last round. Other solvers start afresh, on a basis fitted to all the data."""
-        number, count = len(self.collected), len(self.shares)
-        if q is not None and isinstance(choose_method(q, self.loss, self.solver, None, None)[1], Minibatch):
+        number, count, instruments = len(self.collected), len(self.shares), None
+        if q is not None and self.method.pair(q)[1].is_gradual:
             q.domain.widen(data)
-        elif self.make_q:
-            q = self.make_q(self.problem, data).to(self.device)
         else:
-            q = choose_q(Survey(Domain.from_data(self.problem, data), data), data, self.seed).to(self.device)
-        objective, settings = choose_method(q, self.loss, self.solver, None, None)
-        inner = partial(self._relay, number)
-        reporter = Reporter([inner] if self.reporter else [], data)
-        if not isinstance(settings, Minibatch):
-            learn(q, data, Survey(q.domain, data), objective, settings, reporter, seed=self.seed)
-            return q
-        most = max(14_000, self.rounds.samples // 3)
-        total = settings.steps or min(2 * minibatch.default_steps(q, self.rounds.samples, objective), most)
+            study = Study(judge := examine(self.problem, data), self.method, Reporter(), self.device)
+            q = self.make_q(self.problem, data) if self.make_q else None
+            if study.is_exact and judge.designer and judge.designer.soundest and q is None:
+                return study.adopt(judge.designer.soundest).q, "surrogate"
+            q = (q or study.first_choice()).to(self.device)
+            instruments = study.instruments_for(q)
+        objective, solver = self.method.pair(q)
         # The last round gets a third of the steps, since its result is the one that counts.
-        steps = total // 2 if count == 1 else total // 3 if number == count else 2 * total // (3 * (count - 1))
-        settings = replace(settings, steps=max(1, steps))
-        minibatch.descend(
-            [q], data, objective, settings, [reporter], seed=self.seed * 1000 + number, hold_out=count == 1
-        )
-        settle(q, data, objective)
-        return q
+        share = 1 / 2 if count == 1 else 1 / 3 if number == count else 2 / (3 * (count - 1))
+        reporter = Reporter([partial(self._relay, number)] if self.reporter else [], data)
+        task = Task(data, objective, self.seed * 1000 + number, None, instruments, hold_out=count == 1)
+        solver.for_round(q, objective, self.rounds.samples, share).learn(q, task, reporter)
+        return q, "log"
 
     def _relay(self, number: int, progress: Progress) -> None:
         done = (number - 1 + progress.done) / len(self.shares)
@@ -231,3 +245,21 @@ class _Run:
     def _starts(self, number: int) -> int:
         """Seeds of episodes, far from the small ones on which controllers are usually scored."""
         return (1 + self.seed % 1000) * 1_000_000_007 % 2**31 + number * 1_000_003
+
+
+def _sure_gain(baseline: Tensor, totals: Tensor, guess: float) -> float:
+    """The gain over the baseline from the same starts, less its error. For one episode, that share is a `guess`."""
+    gains = baseline - totals
+    doubt = gains.std() / math.sqrt(len(gains)) if len(gains) > 1 else guess * baseline[0].abs()
+    return float(gains.mean() - doubt)
+
+
+def _check_trial(totals: Tensor, idle: Tensor) -> Check:
+    mine, other = float(totals.mean()), float(idle.mean())
+    return Check.at_most(
+        "beats doing nothing on the plant",
+        mine,
+        min(mine + _sure_gain(idle, totals, 0.01), other) - 1e-9 * abs(other) - 1e-300,
+        f"On the plant itself the controller did not clearly beat doing nothing: from the same starts its episodes "
+        f"cost {mine:.4g}, against {other:.4g}. Check that the input reaches the plant, then allow more samples.",
+    )

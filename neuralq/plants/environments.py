@@ -12,6 +12,7 @@ from neuralq.data.rows import Rows
 from neuralq.errors import InputError, import_extra
 from neuralq.plants.plant import Plant
 from neuralq.plants.python_control import as_plant
+from neuralq.plants.rollout import roll_out
 from neuralq.plants.simulation import System, input_bounds
 from neuralq.problem.problem import Problem
 
@@ -54,7 +55,7 @@ class Simulated:
     def __init__(self, plant: Plant, period: float | None = None, episode_steps: int = 200) -> None:
         self.plant, self.period, self.episode_steps = plant, period or plant.period, episode_steps
         self.signals, self.bounds = (
-            Signals(list(plant.states), list(plant.inputs)),
+            Signals(list(plant.states), list(plant.inputs), partial=plant.partial),
             input_bounds(plant).numpy(),
         )
 
@@ -72,22 +73,29 @@ class Simulated:
         length, generator = min(length, steps // count), torch.Generator().manual_seed(seed)
         feedback: Callable[..., Any] = lambda x: actor(x.numpy())  # noqa: E731
         x, age = self.plant.initial(count, generator), torch.zeros(count, dtype=torch.float64)
-        system, table = System(self.plant, None, feedback, x, generator, 1e-6), []
-        actor.reset()
-        for step in range(length):
-            u, after = system.step(x, self.period)
-            after = after.nan_to_num(_ESCAPED).clamp(-_ESCAPED, _ESCAPED)  # an episode that runs away costs much
-            ends = torch.full((count,), step == length - 1)
+        system, table, n = (
+            System(self.plant, None, feedback, x, generator, 1e-6),
+            list[torch.Tensor](),
+            len(self.plant.states),
+        )
+
+        def advance(x: torch.Tensor, u: torch.Tensor) -> torch.Tensor:
+            nonlocal age
+            # An episode that runs away costs much.
+            after = system.step(x, u, self.period).nan_to_num(_ESCAPED).clamp(-_ESCAPED, _ESCAPED)
+            ends = torch.full((count,), len(table) == 2 * (length - 1))
             if stop:
-                ends |= torch.from_numpy(stop(x.numpy(), u.numpy(), None, age.numpy()))
+                ends |= torch.from_numpy(stop(x[:, :n].numpy(), u.numpy(), None, age.numpy()))
             # Each step leaves its own row, and one for the state after it that is kept if the episode ends.
-            table.append(torch.column_stack([torch.ones(count), age, x, u]))
-            table.append(torch.column_stack([ends, age + 1, after, u]))
-            x, age = after, (age + 1) * ~ends
-            if ends.any():
-                x = torch.where(ends[:, None], self.plant.initial(count, generator), x)
+            table.append(torch.column_stack([torch.ones(count), age, x[:, :n], u]))
+            table.append(torch.column_stack([ends, age + 1, after[:, :n], u]))
+            age = (age + 1) * ~ends
+            return torch.where(ends[:, None], self.plant.initial(count, generator), after) if ends.any() else after
+
+        actor.reset()
+        roll_out(system.law, advance, x, x, length)
         matrix = torch.stack(table, 1).flatten(0, 1)
-        _, place, x, u = matrix[matrix[:, 0] > 0].split([1, 1, x.shape[1], u.shape[1]], 1)
+        _, place, x, u = matrix[matrix[:, 0] > 0].split([1, 1, n, len(self.plant.inputs)], 1)
         return Rows(self.period * place[:, 0], x, u, place[:, 0] == 0, torch.arange(len(place)))
 
 

@@ -25,6 +25,7 @@ class Plant:
     limits: Mapping[str, Sequence[float]] = {}
     angles: Sequence[str] = ()
     noise: Sequence[float] | float = 0.0
+    partial = False  # whether `states` names only what is measured of the state
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         raise NotImplementedError
@@ -32,6 +33,15 @@ class Plant:
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
         draws = torch.rand(count, len(self.states), generator=generator, dtype=torch.float64)
         return (2 * draws - 1) * torch.as_tensor(self.start, dtype=torch.float64)
+
+    def usual_inputs(self) -> tuple[Tensor, Tensor]:
+        """The range of a random input that suits it: its limits, or else ±1."""
+        low, high = torch.tensor([self.limits.get(name, (-1, 1)) for name in self.inputs], dtype=torch.float64).T
+        return low.nan_to_num(neginf=-1), high.nan_to_num(posinf=1)
+
+    def whole_state(self, measured: Tensor) -> Tensor:
+        """A plant may keep entries of its own after the named states. These are they, for a start at rest."""
+        return measured
 
 
 class SampledPlant(Plant):

@@ -9,11 +9,13 @@ from torch import Tensor
 from torchdiffeq import odeint
 
 from neuralq import limits
-from neuralq.data.recording import Recording
+from neuralq.data.recording import Recording, Signals
+from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 from neuralq.plants.excitation import Excitation, RandomSteps
 from neuralq.plants.plant import Plant, SampledPlant
 from neuralq.plants.python_control import as_plant
+from neuralq.plants.rollout import roll_out
 
 Field = Callable[[Tensor], Tensor]
 _CHECK_EVERY = 25
@@ -50,7 +52,7 @@ def simulate(
     """
     plant = as_plant(plant)
     if excitation is None:
-        excitation = RandomSteps(*(each.nan_to_num(posinf=1, neginf=-1) for each in input_bounds(plant)))
+        excitation = RandomSteps(*plant.usual_inputs())
     if hold is None:
         hold = excitation.jumps or isinstance(plant, SampledPlant)
     period = plant.period if period is None else period
@@ -64,14 +66,18 @@ def simulate(
             f"This would simulate over {limits.SIMULATED_ROWS:,} rows. Shorten it, or lengthen the period."
         )
     x = plant.initial(trajectories, generator) if start is None else torch.as_tensor(start, dtype=torch.float64)
-    if x.shape[-1:] != (len(plant.states),):
+    if start is not None and x.shape[-1:] != (len(plant.states),):
         raise InputError(f"The start has shape {tuple(x.shape)}, but the states are {', '.join(plant.states)}.")
-    x = (x.expand(trajectories, -1) if x.dim() == 1 else x).to(device)
+    x = x.expand(trajectories, -1) if x.dim() == 1 else x
+    x = (x if start is None else plant.whole_state(x)).to(device)
     system = System(plant, excitation, feedback, x, generator, tolerance)
     states, inputs = system.run(round(duration / period), period, hold)
     if not states.isfinite().all():
         raise InputError(_ESCAPED)
-    return Recording.from_arrays(states, inputs, period=period, states=plant.states, inputs=plant.inputs, hold=hold)
+    # Nothing here needs cleaning, and a state that is seldom visited is no bad reading.
+    place = torch.arange(states.shape[1]).repeat(len(states))
+    rows = Rows(period * place.double(), states.flatten(0, 1).cpu(), inputs.flatten(0, 1).cpu(), place == 0, place)
+    return Recording(Signals(list(plant.states), list(plant.inputs), hold, plant.partial), [[rows]])
 
 
 def input_bounds(plant: Plant) -> Tensor:
@@ -113,12 +119,12 @@ class System:
         else:
             path = self._smooth(period * torch.arange(steps + 1).to(self.start))
             inputs = self._input(path.flatten(0, 1)).unflatten(0, path.shape[:2])
-        return path[..., : self.n].transpose(0, 1), inputs.transpose(0, 1)
+        return path[..., : len(self.plant.states)].transpose(0, 1), inputs.transpose(0, 1)
 
     def _input(self, y: Tensor) -> Tensor:
         u = self.excitation.output(y[:, self.n :]) if self.excitation else y.new_zeros(len(y), len(self.plant.inputs))
         if self.feedback is not None:
-            u = u + torch.as_tensor(self.feedback(y[:, : self.n])).to(y)
+            u = u + torch.as_tensor(self.feedback(y[:, : len(self.plant.states)])).to(y)
         return u.clamp(*self.bounds) if self.plant.limits else u
 
     def _field(self, y: Tensor, u: Tensor) -> Tensor:
@@ -146,9 +152,10 @@ class System:
         except AssertionError:  # how torchdiffeq reports a step that underflows
             raise InputError(_ESCAPED) from None
 
-    def step(self, y: Tensor, period: float) -> tuple[Tensor, Tensor]:
-        """The input that is held for a period from y = (x, ξ), and y after it."""
-        u = self._input(y)
+    def step(self, y: Tensor, u: Tensor, period: float) -> Tensor:
+        """y = (x, ξ) after a period for which the input is held."""
+        if isinstance(self.plant, SampledPlant) and not self.excitation:
+            return self.plant.step(y, u, self.generator)
         span, check = y.new_tensor([0, period]), self.taken % _CHECK_EVERY == 0
         (after,) = self._advance(lambda y: self._field(y, u), y, span, check)
         self.taken += 1
@@ -156,15 +163,14 @@ class System:
             after[:, : self.n] = self.plant.step(y[:, : self.n], u, self.generator)
         if self.excitation and self.excitation.jumps:
             after[:, self.n :] = self.excitation.jump(after[:, self.n :], period, self.generator)
-        return u, after
+        return after
+
+    def law(self, y: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        return self._input(y), kept
 
     def _held(self, steps: int, period: float) -> tuple[Tensor, Tensor]:
-        path, inputs = [self.start], []
-        for _ in range(steps):
-            u, after = self.step(path[-1], period)
-            inputs.append(u)
-            path.append(after)
-        return torch.stack(path), torch.stack([*inputs, inputs[-1]])
+        path, inputs, _ = roll_out(self.law, lambda y, u: self.step(y, u, period), self.start, self.start, steps)
+        return path, torch.cat([inputs, inputs[-1:]])
 
     def _advance(self, field: Field, y: Tensor, times: Tensor, check: bool) -> Tensor:
         """y at these even times by Runge-Kutta, in as many substeps as the tolerance was last found to need."""

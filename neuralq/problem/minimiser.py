@@ -23,6 +23,11 @@ class BoxDependence:
         if S is not None and floor is not None:
             self.curvature = box_qp.convexify(self.curvature, floor)
 
+    def steady(self, least: Tensor) -> None:
+        """Raise the curvature's diagonal to `least[..., m]`."""
+        identity = torch.eye(least.shape[-1], dtype=least.dtype, device=least.device)
+        self.curvature = self.curvature + identity * (least[..., None] - self.curvature).clamp(min=0)
+
     def at(self, u: Tensor) -> Tensor:
         return box_qp.quadratic(self.slope, self.curvature, self.inputs.encode(u))
 

@@ -1,17 +1,19 @@
 """What all Q-functions share: H = λJ + A, built from a few heads and the exact minimiser."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from neuralq.control.controller import Controller
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
 from neuralq.memory.history import History
 from neuralq.problem.minimiser import Dependence
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.domain import Domain
+
+if TYPE_CHECKING:
+    from neuralq.control.controller import Controller
 
 
 class Terms(NamedTuple):
@@ -26,8 +28,21 @@ class QFunction(nn.Module):
     """H(x, u) = c(x, u) + dJ/dt (5), as λJ(x) + A(x, u), with λ the discount or 1/ϱ for total cost.
 
     Methods take batched tensors in physical units, with the signals in the recording's order. Where
-    only outputs are measured, x also holds the history: `q.names` lists its entries.
+    only outputs are measured, x also holds what the controller remembers: `q.names` lists its entries.
+
+    Attributes:
+        is_quadratic: whether it is a linear plant's, and so solved as if the input had no limits.
+        tied: whether J is min H / λ, with no weights of its own.
+        learning_rate, least_steps: what minibatches need of it; the latter where no limit hides an error.
+        sinking: as for a basis.
+        is_rough: whether it cannot be right everywhere, so that its residual is best taken relative to J.
     """
+
+    is_quadratic = False
+    tied = False
+    learning_rate, least_steps = 1e-2, 4000
+    sinking: float | None = 0.0
+    is_rough = False
 
     def __init__(
         self,
@@ -74,13 +89,37 @@ class QFunction(nn.Module):
             (gradient,) = torch.autograd.grad(self.value_of(state).sum(), state, create_graph=differentiable)
         return _like(gradient, x)
 
-    def controller(self) -> Controller:
-        """A copy of the policy for a control loop: NumPy in and out, with its own history."""
+    def controller(self) -> "Controller":
+        """A copy of the policy for a control loop: NumPy in and out, with its own memory."""
+        from neuralq.control.controller import Controller
+
         return Controller(self)
 
     def is_finite(self) -> bool:
         """False once learning has diverged."""
         return all(each.isfinite().all() for each in self.parameters())
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def is_fixed_basis(self) -> bool:
+        """Whether H is linear in all that is trained."""
+        return False
+
+    @property
+    def is_small_and_smooth(self) -> bool:
+        """Whether minibatches are worth finishing with Levenberg-Marquardt."""
+        return False
+
+    def gain(self) -> tuple[Tensor, Tensor] | None:
+        """K and the offset in u = -Kx + offset, before any limits; None if the policy is not linear."""
+        return None
+
+    def own_module(self) -> nn.Module | None:
+        """The part that a checkpoint holds the weights of, but not the code."""
+        return None
 
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
         """What the Bellman residual is made of."""

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,18 +16,27 @@ from neuralq.memory.scaling import farthest_points
 from neuralq.problem.formula import Formula
 from neuralq.qfunctions.base import call_in_own_dtype
 from neuralq.qfunctions.domain import Domain
+from neuralq.surrogates.riccati import quadratic_form
 
 _MOST_WHITENED = 600
+_MANY = 60  # features of a quadratic, beyond which its matrix is the quicker way to its value
 
 
 class Basis(nn.Module):
     """Features `[..., size]`, the first of them constant. F and S may each use a slice of them.
 
     `mixing` makes the features orthonormal on the data. It is triangular, so leading slices keep their span.
+
+    Attributes:
+        scaled: whether it sees the scaled state and input, and its weights are of order one.
+        is_quadratic: whether it holds a linear plant's Q-function exactly, and nothing more.
+        sinking: the share of logged states at which a flexible J may lie below its floor; None if it is not flexible.
     """
 
     mixing: Tensor
     scaled = True
+    is_quadratic = False
+    sinking: float | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,6 +45,14 @@ class Basis(nn.Module):
     def forward(self, x: Tensor, domain: Domain) -> Tensor:
         raw = self.raw(x, domain)
         return raw @ self.mixing if self.mixing.numel() else raw
+
+    def leading(self, x: Tensor, domain: Domain, count: int) -> Tensor:
+        """At least the first `count` features."""
+        return self(x, domain)
+
+    def shortcut(self, x: Tensor, domain: Domain, weights: Tensor) -> Tensor | None:
+        """A combination of all the features, if there is a way to it without forming them."""
+        return None
 
     def raw(self, x: Tensor, domain: Domain) -> Tensor:
         raise NotImplementedError
@@ -54,6 +72,31 @@ class Basis(nn.Module):
     def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
         """The states at which min H = λJ is imposed."""
         return x[thin(len(x), max(3 * size, 24 if domain.agents else 2000))]
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    def penalty(self) -> Tensor | None:
+        """For a spline, the matrix of its roughness in the weights."""
+        return None
+
+    def is_positive(self, weights: Tensor) -> Tensor | None:
+        """Whether a combination of the features is convex, where the basis can tell exactly."""
+        return None
+
+    def quadratic_weights(self, functions: Callable[[Tensor], Tensor], domain: Domain) -> Tensor:
+        """`[size, k]`: the weights that give k quadratic functions of the state, if it `is_quadratic`."""
+        raise NotImplementedError
+
+    def written(self, x: Tensor, domain: Domain, part: slice) -> tuple[list[str], Tensor, str]:
+        """Names for the terms in a part of the features, a constant first; their values at x; and any footnote."""
+        columns = nn.functional.pad(self(x, domain)[:, max(1, part.start) : part.stop], (1, 0), value=1)
+        return ["", *(f"phi[{i}]" for i in range(1, columns.shape[-1]))], columns, "(phi is q.features(x).)"
+
+    def own_module(self) -> nn.Module | None:
+        """The part that a checkpoint holds the weights of, but not the code."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -76,15 +119,38 @@ class Polynomial(Basis):
         if not 2 <= degree <= 64:
             raise InputError(f"The degree is {degree}. Give one from 2 to 64.")
         self.degree, self.local = degree, degree > 2 if local is None else local
+        self.is_quadratic = degree == 2
         self.register_buffer("focus", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("reach", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("axes", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("factors", torch.zeros(0, dtype=torch.long))
 
-    def raw(self, x: Tensor, domain: Domain) -> Tensor:
-        z = nn.functional.pad(domain.scaling(x, periodic=False) @ self.axes, (1, 0), value=1)
-        first, *others = (z.gather(-1, factor.expand(*z.shape[:-1], -1)) for factor in self.factors)
+    def raw(self, x: Tensor, domain: Domain, count: int | None = None) -> Tensor:
+        z = self._variables(x, domain)
+        if count == z.shape[-1]:
+            return z
+        first, *others = (z.gather(-1, factor.expand(*z.shape[:-1], -1)) for factor in self.factors[:, :count])
         return math.prod(others, start=first)
+
+    def leading(self, x: Tensor, domain: Domain, count: int) -> Tensor:
+        raw = self.raw(x, domain, count)
+        return raw @ self.mixing[:count, :count] if self.mixing.numel() else raw
+
+    def shortcut(self, x: Tensor, domain: Domain, weights: Tensor) -> Tensor | None:
+        if not self.is_quadratic or self.factors.shape[1] < _MANY or weights.dim() > 1:
+            return None
+        z = self._variables(x, domain)
+        return ((z @ self._form(weights)) * z).sum(-1)
+
+    def _variables(self, x: Tensor, domain: Domain) -> Tensor:
+        return nn.functional.pad(domain.scaling(x, periodic=False) @ self.axes, (1, 0), value=1)
+
+    def _form(self, weights: Tensor) -> Tensor:
+        """For degree 2: a triangular matrix of a combination of the features, in those variables."""
+        raw = weights @ self.mixing.T if self.mixing.numel() else weights
+        size = len(self.axes) + 1
+        places = (self.factors[0] * size + self.factors[1]).expand_as(raw)
+        return raw.new_zeros(*raw.shape[:-1], size**2).scatter(-1, places, raw).unflatten(-1, (size, size))
 
     def parts(self, size: int) -> tuple[slice, slice, slice]:
         n = len(self.axes)
@@ -111,12 +177,40 @@ class Polynomial(Basis):
         distance = ((domain.scaling(x, periodic=False) - self.focus) / self.reach).square().mean(-1)
         return (1 + distance) ** -3
 
-    def hessian(self, weights: Tensor) -> Tensor:
-        """For degree 2: the Hessian of a combination of the features, in whitened coordinates."""
-        raw = weights @ self.mixing.T if self.mixing.numel() else weights
-        matrix = raw.new_zeros(*raw.shape[:-1], len(self.axes) + 1, len(self.axes) + 1)
-        matrix[..., self.factors[0], self.factors[1]] = raw
-        return (matrix + matrix.mT)[..., 1:, 1:]
+    @property
+    def kind(self) -> str:
+        return "quadratic" if self.is_quadratic else "polynomial"
+
+    def is_positive(self, weights: Tensor) -> Tensor | None:
+        if not self.is_quadratic:
+            return None
+        matrix = self._form(weights.to(self.axes.dtype))
+        curvatures = torch.linalg.eigvalsh((matrix + matrix.mT)[..., 1:, 1:])
+        return curvatures[..., 0] >= -1e-9 * curvatures[..., -1]
+
+    def quadratic_weights(self, functions: Callable[[Tensor], Tensor], domain: Domain) -> Tensor:
+        """The whitening goes, because it drops the directions in which a clean log happened not to vary."""
+        identity = torch.eye(len(self.axes)).to(self.axes)
+        self.axes, self.mixing = (
+            identity,
+            torch.eye(len(self.mixing)).to(identity) if self.mixing.numel() else self.mixing,
+        )
+        middle, reach = domain.scaling.axes()
+        forms = quadratic_form(lambda z: functions(middle + z @ reach), 0 * identity[0], identity.diagonal() / 8)
+        first, second = self.factors
+        return forms[first, second] * (1 + (first != second))[:, None]
+
+    def written(self, x: Tensor, domain: Domain, part: slice) -> tuple[list[str], Tensor, str]:
+        labels = list(domain.names)
+        for i in domain.scaling.angles.tolist():
+            goal = float(domain.cost.goal[i])
+            labels[i] = f"wrap({labels[i]})" if abs(goal) < 1e-6 else f"({goal:.8g} + wrap({labels[i]} - {goal:.8g}))"
+        degrees = (itertools.combinations_with_replacement(range(len(labels)), k) for k in range(self.degree))
+        monomials = list(itertools.chain.from_iterable(degrees))
+        names = [
+            "*".join(labels[i] + f"**{power}" * (power > 1) for i, power in Counter(each).items()) for each in monomials
+        ]
+        return names, torch.stack([x[:, list(each)].prod(-1) for each in monomials], -1), ""
 
     def describe(self) -> dict[str, Any]:
         return {"name": "Polynomial", "degree": self.degree, "local": self.local}
@@ -132,6 +226,7 @@ class RBF(Basis):
 
     centres: Tensor
     roughness: Tensor
+    sinking = 0.03  # a spline rings beside a kink, so its very least values say little about its level
     _WIDTH = 2.0  # in standard deviations of the data
 
     def __init__(self, size: int | None = None) -> None:
@@ -163,6 +258,9 @@ class RBF(Basis):
     def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
         x = x[thin(len(x), 16_384)]
         return x[farthest_points(domain.scaling(x), 3 * size)]
+
+    def penalty(self) -> Tensor:
+        return self.roughness
 
     def describe(self) -> dict[str, Any]:
         return {"name": "RBF", "size": self.size}
@@ -228,6 +326,10 @@ class Formulas(Basis):
         if not self.raw(x, domain).isfinite().all():
             raise InputError("A term of the basis is not finite on the data. Correct it.")
 
+    def written(self, x: Tensor, domain: Domain, part: slice) -> tuple[list[str], Tensor, str]:
+        names = [text if text.isidentifier() else f"({text})" for text in self.input_terms]
+        return ["", *names], super().written(x, domain, part)[1], ""
+
     def describe(self) -> dict[str, Any]:
         return {"name": "Formulas", "state_terms": self.state_terms, "input_terms": self.input_terms}
 
@@ -249,6 +351,9 @@ class Custom(Basis):
         # Whitening would not survive the training of the module.
         if not any(parameter.requires_grad for parameter in self.module.parameters()):
             super().calibrate(x, domain)
+
+    def own_module(self) -> nn.Module:
+        return self.module
 
     def describe(self) -> dict[str, Any]:
         return {"name": "Custom"}

@@ -1,7 +1,8 @@
 """All that a Q-function knows apart from its weights: the problem, the signals, and scales from data."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -15,12 +16,15 @@ from neuralq.data.rows import Rows
 from neuralq.data.windows import Steps
 from neuralq.errors import InputError
 from neuralq.memory.history import History
-from neuralq.memory.history_choice import choose_history, holding_input
+from neuralq.memory.history_choice import choose_history
+from neuralq.memory.memory import Memory
 from neuralq.memory.scaling import Scaling, farthest_points
 from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.minimiser import BoxDependence, Dependence, FiniteDependence
 from neuralq.problem.problem import Problem
+from neuralq.surrogates.design import Designer
+from neuralq.surrogates.identify import identify
 
 _LANDMARKS = 256
 
@@ -35,6 +39,7 @@ class Domain(nn.Module):
         landmarks, cover: scaled states, and the distance from them within which the data lie.
         rest: the input that holds a measurement y still, as rest[0] + y @ rest[1:].
         anchor: the state at which J is zero under total cost.
+        steadying: (a, b, least), if H's curvature in each scaled input is at least `least` times aJ + b, from 0 to 1.
     """
 
     cost_scale: Tensor
@@ -50,49 +55,63 @@ class Domain(nn.Module):
     rest: Tensor
     mean_weight: Tensor
     anchor: Tensor
+    steadying: Tensor
 
     def __init__(
         self,
         problem: Problem,
         signals: Signals,
         period: float,
-        history: History,
+        memory: Memory,
         pace: float,
         agents: tuple[int, ...] = (),
         separable: bool = True,
         indicators: bool = False,
     ) -> None:
         super().__init__()
-        self.problem, self.signals, self.period, self.history = problem, signals, period, history
+        self.problem, self.signals, self.period, self.memory = problem, signals, period, memory
         self.pace, self.agents = pace, tuple(agents)
-        self.names = history.names(signals.states, signals.inputs)
+        self.names = memory.names(signals.states, signals.inputs)
         self.cost = Cost(problem, signals.states, signals.inputs, separable=separable)
         self.inputs = InputSet(problem, signals.inputs, indicators=indicators)
         self.scaling = Scaling()
         for name in Domain.__annotations__:
-            self.register_buffer(name, torch.zeros((), dtype=torch.float64))
+            self.register_buffer(name, torch.zeros(0 if name == "steadying" else (), dtype=torch.float64))
 
     @classmethod
     def from_data(
-        cls, problem: Problem, data: Recording, *, history: History | None = None, scale_inputs: bool = True
+        cls, problem: Problem, data: Recording, *, history: Memory | None = None, scale_inputs: bool = True
     ) -> "Domain":
         problem.check_names(data.signals.states, data.signals.inputs)
         rows = data.excerpt()
         if not problem.knows_cost and rows.costs is None:
             raise InputError("The problem has no cost. Give a formula or a function as cost, or give Q and R.")
         is_angle = torch.tensor([name in problem.angles for name in data.signals.states])
-        if history is None:
-            history = choose_history(rows, is_angle) if data.signals.partial else History()
+        if history is None and data.signals.partial and data.agents:
+            history = choose_history(rows, is_angle)
+        elif history is None and data.signals.partial:
+            bare = cls.from_data(problem, data, history=History())
+            history = Designer(identify(data, is_angle), bare.cost, bare.inputs).memory
         indicators = InputSet(problem, data.signals.inputs).are_choices(rows.inputs[..., thin(len(rows), 4096), :])
         pace = steps_to_move(rows, is_angle)
-        domain = cls(problem, data.signals, data.period, history, pace, data.agents, indicators=indicators)
+        domain = cls(
+            problem,
+            data.signals,
+            data.period,
+            copy.deepcopy(history or History()),
+            pace,
+            data.agents,
+            indicators=indicators,
+        )
         domain._calibrate(data, scale_inputs)
         return domain
 
     @property
     def learns_curvature(self) -> bool:
         """A held input gives H a curvature S of order the period, beside the cost's."""
-        return (self.signals.hold or not self.problem.knows_cost) and not self.inputs.indicators
+        return (
+            self.signals.hold or self.memory.holds_input or not self.problem.knows_cost
+        ) and not self.inputs.indicators
 
     @property
     def rate(self) -> float:
@@ -110,31 +129,39 @@ class Domain(nn.Module):
             return FiniteDependence(self.cost, self.inputs, x, F, S)
         return BoxDependence(self.cost, self.inputs, x, F, S, None if convex else self.least_curvature)
 
+    def steadied(self, dependence: Dependence, value: Callable[[], Tensor]) -> Dependence:
+        """With the least curvature that learning has set near the goal. `value` gives J."""
+        if len(self.steadying) and isinstance(dependence, BoxDependence):
+            slope, offset, least = self.steadying.split([1, 1, self.inputs.width])
+            dependence.steady(least * torch.addcmul(offset, slope, value()[..., None]).clamp(0, 1))
+        return dependence
+
     def excerpt(self, data: Recording, size: int = EXCERPT_ROWS, phase: int = 0) -> Steps:
         self.require_match(data)
-        steps = self.steps(self.history.apply(data.excerpt(size, phase).to(self.low.device), self.cost.is_angle))
+        steps = self.steps(self.memory.over(data.excerpt(size, phase).to(self.low.device), self.cost.is_angle))
         if not len(steps.firsts):
             raise InputError(
-                f"No trajectory has the {self.history.depth + steps.panel + 1} rows needed. Record longer ones."
+                f"No trajectory has the {self.memory.depth + steps.panel + 1} rows needed. Record longer ones."
             )
         return steps
 
     def stream(self, data: Recording, size: int = CHUNK_ROWS) -> Iterator[Rows]:
         self.require_match(data)
-        return self.history.stream((rows.to(self.low.device) for rows in data.chunks(size)), self.cost.is_angle)
+        return self.memory.stream((rows.to(self.low.device) for rows in data.chunks(size)), self.cost.is_angle)
+
+    def cost_of(self, x: Tensor, u: Tensor) -> Tensor:
+        """The cost of rows, in their own dtype."""
+        return self.cost(x.to(self.low.dtype), u.to(self.low.dtype)).to(x.dtype)
 
     def steps(self, rows: Rows) -> Steps:
-        def cost(x: Tensor, u: Tensor) -> Tensor:
-            return self.cost(x.to(self.low.dtype), u.to(self.low.dtype)).to(x.dtype)
-
-        known = cost if self.problem.knows_cost else None
+        known = self.cost_of if self.problem.knows_cost else None
         return Steps(rows, known, self.problem.discount, self.signals.hold, self.period)
 
     def require_match(self, data: Recording) -> None:
         mine, theirs = self.signals, data.signals
         if ([*mine.states], [*mine.inputs], mine.hold) != ([*theirs.states], [*theirs.inputs], theirs.hold):
             raise InputError(f"The Q-function is for {mine}, but the recording has {theirs}. Name them alike.")
-        if (mine.hold or self.history.depth) and not math.isclose(self.period, data.period, rel_tol=0.1):
+        if (mine.hold or self.memory.depth) and not math.isclose(self.period, data.period, rel_tol=0.1):
             raise InputError(
                 f"The Q-function is for a period of {self.period:.4g}, but the recording's is {data.period:.4g}. "
                 "Record at the same period."
@@ -181,7 +208,7 @@ class Domain(nn.Module):
             "problem": problem | ({"cost": {"function": True}} if callable(self.problem.cost) else {}),
             "signals": asdict(self.signals),
             "period": self.period,
-            "history": asdict(self.history),
+            "memory": self.memory.describe(),
             "pace": self.pace,
             "agents": self.agents,
             "separable": self.cost.separable,
@@ -189,20 +216,20 @@ class Domain(nn.Module):
         }
 
     def _calibrate(self, data: Recording, scale_inputs: bool) -> None:
-        rows = self.history.apply(data.excerpt(), self.cost.is_angle)
+        rows = self.memory.over(data.excerpt(), self.cost.is_angle)
         if not len(rows):
-            raise InputError(f"No trajectory has the {self.history.depth + 1} rows that {self.history} needs.")
+            raise InputError(f"No trajectory has the {self.memory.depth + 1} rows that its memory needs.")
         x, u = self._sample(rows.states), self._sample(rows.inputs)
         if scale_inputs:
             self.inputs.calibrate(u)
         self.cost.calibrate(x[:, : len(self.signals.states)], u, self.inputs)
-        self.scaling.calibrate(x, self.history, self.cost.is_angle, self.cost.goal)
+        self.scaling.calibrate(x, self.memory, self.cost.is_angle, self.cost.goal)
         self.widen(data)
         self.mean_weight = self.cost.weight(x).mean()
         self.anchor = x[self.cost(x, u).argmin()].clone()
         self.anchor[: len(self.low)] = self.cost.goal[: len(self.low)]
-        if self.history.depth:
-            self.rest = holding_input(rows.agent(0), self.history, self.cost)
+        if self.memory.depth:
+            self.rest = identify(data, self.cost.is_angle).surrogate.holding()
         steps = self.excerpt(data)
         rates = steps.rates[..., steps.firsts]
         # J follows the state's cost. What the excitation happened to cost says little about its size.

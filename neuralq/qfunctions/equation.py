@@ -1,14 +1,11 @@
 """The policy of a linear-basis Q-function, written out in the recording's names."""
 
-import itertools
-from collections import Counter
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from neuralq.problem.minimiser import BoxDependence
-from neuralq.qfunctions.bases import Formulas, Polynomial
 
 if TYPE_CHECKING:
     from neuralq.qfunctions.linear import LinearQ
@@ -17,7 +14,9 @@ if TYPE_CHECKING:
 @torch.no_grad()
 def policy_equation(q: "LinearQ", digits: int) -> str:
     domain, inputs = q.domain, q.domain.signals.inputs
-    x, names, columns = _terms(q)
+    x = _sample(q)
+    names, columns, footnote = q.basis.written(x, domain, q.gain_part)
+    columns = columns.double().cpu()
     dependence = q.dependence(x)
     if not isinstance(dependence, BoxDependence):
         return f"{', '.join(inputs)} = the choice with the least H, from a table of {len(domain.inputs.choices)}"
@@ -51,32 +50,13 @@ def policy_equation(q: "LinearQ", digits: int) -> str:
         lines.append(f"{name} = {text}" if low is None else f"{name} = clip({text}, {low:g}, {high:g})")
     if domain.inputs.limited and len(inputs) > 1:
         lines.append("(Where one input is at a limit, the controller also adjusts the others.)")
-    if not isinstance(q.basis, Polynomial | Formulas):
-        lines.append("(phi is q.features(x).)")
-    return "\n".join(lines)
+    return "\n".join(filter(None, [*lines, footnote]))
 
 
-def _terms(q: "LinearQ") -> tuple[Tensor, list[str], Tensor]:
-    """States about the data's centre, and the names and values there of the terms that F may hold."""
+def _sample(q: "LinearQ") -> Tensor:
+    """States about the data's centre."""
     domain, n = q.domain, len(q.domain.low)
     middle, reach = domain.scaling.centre.clone(), torch.ones_like(domain.scaling.centre)
     middle[:n], reach[:n] = (domain.low + domain.high) / 2, (domain.high - domain.low) / 4
     draws = torch.rand(4 * q.gain_part.stop + 16, len(middle), generator=torch.Generator().manual_seed(0))
-    x = middle + reach * (2 * draws.to(middle) - 1)
-    if isinstance(q.basis, Polynomial):
-        labels = list(q.names)
-        for i in domain.scaling.angles.tolist():
-            goal = float(domain.cost.goal[i])
-            labels[i] = f"wrap({labels[i]})" if abs(goal) < 1e-6 else f"({goal:.8g} + wrap({labels[i]} - {goal:.8g}))"
-        degrees = (itertools.combinations_with_replacement(range(len(labels)), k) for k in range(q.basis.degree))
-        monomials = list(itertools.chain.from_iterable(degrees))
-        names = [
-            "*".join(labels[i] + f"**{power}" * (power > 1) for i, power in Counter(each).items()) for each in monomials
-        ]
-        return x, names, torch.stack([x[:, list(each)].prod(-1) for each in monomials], -1).double().cpu()
-    columns = torch.nn.functional.pad(q.features(x)[:, max(1, q.gain_part.start) : q.gain_part.stop], (1, 0), value=1)
-    if isinstance(q.basis, Formulas):
-        names = [text if text.isidentifier() else f"({text})" for text in q.basis.input_terms]
-    else:
-        names = [f"phi[{i}]" for i in range(1, columns.shape[-1])]
-    return x, ["", *names], columns.double().cpu()
+    return middle + reach * (2 * draws.to(middle) - 1)

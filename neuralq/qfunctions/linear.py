@@ -14,6 +14,7 @@ from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction, Terms
 from neuralq.qfunctions.bases import Basis, Custom, Polynomial, require_size
 from neuralq.qfunctions.domain import Domain
+from neuralq.surrogates.riccati import Quadratic
 
 
 class LinearQ(QFunction):
@@ -28,11 +29,12 @@ class LinearQ(QFunction):
         problem, data: what is to be minimised, and the recording from which scales are taken.
         basis: `Polynomial`, `RBF`, `Indicators`, `Formulas`, or any module from the scaled state
             `[rows, n]` to features `[rows, d]`. The default is quadratic.
-        history: for `outputs`, in place of the one chosen on held-out data.
+        history: for `outputs`, in place of the memory that is chosen.
     """
 
     pairs: Tensor
     pair_place: Tensor
+    learning_rate, least_steps = 2e-2, 2000
 
     def __init__(
         self,
@@ -46,6 +48,7 @@ class LinearQ(QFunction):
         basis = Polynomial(2) if basis is None else basis if isinstance(basis, Basis) else Custom(basis)
         super().__init__(problem, data, history, scale_inputs=basis.scaled)
         self.basis, self.tied = basis, tied
+        self.is_quadratic, self.sinking = basis.is_quadratic, basis.sinking
         self.value_weights, self.theta = nn.Parameter(torch.zeros(0)), nn.Parameter(torch.zeros(0))
         if data is not None:
             x = self.domain.excerpt(data).rows.states.flatten(0, -2)
@@ -77,8 +80,12 @@ class LinearQ(QFunction):
         self.theta = nn.Parameter(domain.low.new_zeros(*domain.agents, sum(self.sizes)))
 
     @property
-    def is_quadratic(self) -> bool:
-        return isinstance(self.basis, Polynomial) and self.basis.degree == 2
+    def kind(self) -> str:
+        return self.basis.kind
+
+    @property
+    def is_fixed_basis(self) -> bool:
+        return not any(each.requires_grad for each in self.basis.parameters())
 
     @property
     def units(self) -> tuple[Tensor | float, Tensor | float]:
@@ -122,23 +129,36 @@ class LinearQ(QFunction):
         return _combine(features[..., self.level_part], theta[..., : self.sizes[0]])
 
     def dependence(self, x: Tensor) -> Dependence:
-        return self.respond(x, self.features(x), self.units[1] * self.theta)
+        count = self.value_part.stop if len(self.domain.steadying) else self.gain_part.stop
+        return self._dependence(x, self.basis.leading(x, self.domain, count))
+
+    def _dependence(self, x: Tensor, features: Tensor) -> Dependence:
+        return self.domain.steadied(
+            self.respond(x, features, self.units[1] * self.theta), lambda: self._value(features)
+        )
+
+    def _value(self, features: Tensor) -> Tensor:
+        return self.units[0] * _combine(features[..., self.value_part], self.value_weights)
 
     def value_of(self, x: Tensor) -> Tensor:
         if self.tied:
             return self.terms(x, self.domain.inputs.centre.expand(*x.shape[:-1], -1)).value
-        return self.units[0] * _combine(self.features(x)[..., self.value_part], self.value_weights)
+        value = self.basis.shortcut(x, self.domain, self.value_weights)
+        return self._value(self.features(x)) if value is None else self.units[0] * value
 
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
+        if not (self.tied or slack) and (value := self.basis.shortcut(x, self.domain, self.value_weights)) is not None:
+            dependence = self.dependence(x)
+            return Terms(self.units[0] * value, dependence.at(u) - dependence.least()[0], None)
         features, theta = self.features(x), self.units[1] * self.theta
-        dependence = self.respond(x, features, theta)
+        dependence = self._dependence(x, features)
         least, _ = dependence.least()
         advantage = dependence.at(u) - least
         if self.tied or slack:
             least = least + self.level(features, theta) + self.domain.cost(x, self.domain.inputs.centre)
         if self.tied:
             return Terms(least / self.problem.value_rate, advantage, None)
-        value = self.units[0] * _combine(features[..., self.value_part], self.value_weights)
+        value = self._value(features)
         return Terms(value, advantage, least - self.problem.discount * value if slack else None)
 
     def linearise(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,6 +187,26 @@ class LinearQ(QFunction):
         self.theta.copy_(theta / self.units[1])
 
     @torch.no_grad()
+    def adopt(self, optimum: Quadratic, origin: Tensor) -> None:
+        """Set the weights of a quadratic basis to give this J and A, with no slack. `origin` is (x, u)."""
+        domain, inputs, m = self.domain, self.domain.inputs, self.domain.inputs.width
+        value, best, curvature, origin = (each.to(self.theta) for each in (*vars(optimum).values(), origin))
+        known = domain.cost.input_terms(origin[:-m], inputs)[1]
+        curvature = 2 * curvature * inputs.scale * inputs.scale[:, None] if domain.learns_curvature else known
+
+        def heads(x: Tensor) -> Tensor:
+            """J, E and F."""
+            point = nn.functional.pad(x - origin[:-m], (1, 0), value=1)
+            J, v = ((point @ value) * point).sum(-1), inputs.encode(origin[-m:] + point @ best.T)
+            slope = -v @ curvature
+            E = self.problem.discount * J - domain.cost(x, inputs.centre) - (slope * v).sum(-1) / 2
+            return torch.cat([J[..., None], E[..., None], slope - domain.cost.input_terms(x, inputs)[0]], -1)
+
+        weights = self.basis.quadratic_weights(heads, domain)
+        S = (curvature - known)[self.pairs[0], self.pairs[1]][: self.sizes[2]]
+        self.assign(weights[:, 0], torch.cat([weights[:, 1], weights[self.gain_part, 2:].T.flatten(), S]))
+
+    @torch.no_grad()
     def shift_value(self, amount: Tensor) -> None:
         if not self.tied:
             constant = self.features(self.domain.scaling.centre[None])[0, 0]
@@ -180,20 +220,17 @@ class LinearQ(QFunction):
             self.theta[..., : self.sizes[0]] -= correction[..., 0] / self.units[1]
 
     @torch.no_grad()
-    def gain(self, theta: Tensor | None = None) -> tuple[Tensor, Tensor] | None:
-        """K and the offset in u = -Kx + offset, before any limits; None if the policy is not linear."""
+    def gain(self) -> tuple[Tensor, Tensor] | None:
         if self.domain.inputs.finite:
             return None
-        scaling, n = self.domain.scaling, len(self.domain.low)
-        origin = scaling.centre.clone()
-        origin[scaling.angles] = scaling.angle_origin
+        origin, n = self.domain.scaling.middle(), len(self.domain.low)
         steps = torch.ones_like(origin)
         steps[:n] = ((self.domain.high - self.domain.low) / 4).where(self.domain.high > self.domain.low, 1)
         # The last points check that the policy is linear.
         checks = torch.linspace(-1.9, 1.7, 5 * len(origin)).to(origin).reshape(-1, 5).T.cos().mul(7).sin()
         moves = torch.cat([0 * origin[None], torch.diag(steps), checks * steps])
         x = origin + moves
-        u = self.respond(x, self.features(x), self.units[1] * self.theta if theta is None else theta).policy(False)
+        u = self.dependence(x).policy(False)
         K = (u[..., :1, :] - u[..., 1 : len(steps) + 1, :]).mT / steps
         if not (u - u[..., :1, :] + moves @ K.mT).abs().max() <= 1e3 * torch.finfo(u.dtype).eps ** 0.75 * u.abs().max():
             return None
@@ -206,6 +243,9 @@ class LinearQ(QFunction):
         if self.domain.agents:
             raise InputError("Each agent has its own policy. Read q.gain() instead.")
         return policy_equation(self, digits)
+
+    def own_module(self) -> nn.Module | None:
+        return self.basis.own_module()
 
     def describe(self) -> dict[str, Any]:
         return {"name": "LinearQ", "tied": self.tied, "basis": self.basis.describe()}

@@ -28,7 +28,7 @@ class MLP(QFunction):
         trunk: any module from the scaled state `[rows, n]` to features `[rows, d]`, in place of the layers.
         layers: the widths of the hidden layers. A smooth problem, with a smooth input and no limits,
             gets a small SiLU network by default, and any other a larger one with LayerNorm.
-        history: for `outputs`, in place of the one chosen on held-out data.
+        history: for `outputs`, in place of the memory that is chosen.
         seed: of the initial weights.
     """
 
@@ -48,6 +48,7 @@ class MLP(QFunction):
             raise InputError("Many agents learn with a linear basis. Use LinearQ.")
         self.smooth = not (domain.signals.hold or domain.inputs.limited or domain.inputs.finite)
         self.layers = None if trunk is not None else list(layers or self._default_layers())
+        self.is_rough = not self.smooth
         self.m = domain.inputs.width
         self.sizes = [1, 1, self.m, self.m**2 * domain.learns_curvature]
         z = domain.scaling(domain.scaling.centre.expand(2, -1))
@@ -61,7 +62,6 @@ class MLP(QFunction):
 
     @property
     def is_small_and_smooth(self) -> bool:
-        """Whether it is worth finishing with Levenberg-Marquardt."""
         return self.smooth and sum(each.numel() for each in self.parameters()) <= 1200
 
     def features(self, x: Tensor) -> Tensor:
@@ -92,6 +92,9 @@ class MLP(QFunction):
     def close_slack(self, x: Tensor) -> None:
         self.head.weight[1] = self.head.bias[1] = 0
 
+    def own_module(self) -> nn.Module | None:
+        return self.trunk if self.layers is None else None
+
     def describe(self) -> dict[str, Any]:
         return {"name": "MLP", "layers": self.layers}
 
@@ -115,7 +118,8 @@ class MLP(QFunction):
                 factor = raw.unflatten(-1, (self.m, self.m)) + 0.8 * identity
                 S = (factor[..., None, :] * factor[..., None, :, :]).sum(-1) + 1e-4 * identity
             S = S.to(x.dtype) * domain.curvature_scale
-        return domain.dependence(x, F.to(x.dtype) * domain.cost_scale, S, convex=True)
+        dependence = domain.dependence(x, F.to(x.dtype) * domain.cost_scale, S, convex=True)
+        return domain.steadied(dependence, lambda: self._value(heads))
 
 
 def _layers(size: int, widths: Sequence[int], smooth: bool) -> nn.Sequential:

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from neuralq.data.recording import Signals
 from neuralq.errors import InputError
 from neuralq.memory.history import History
+from neuralq.memory.memory import Memory
+from neuralq.memory.observer import Observer
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.bases import RBF, Basis, Custom, Formulas, Indicators, Polynomial
+from neuralq.qfunctions.bases import RBF, Basis, Formulas, Indicators, Polynomial
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
 
 _BASES: dict[str, type[Basis]] = {each.__name__: each for each in (Polynomial, RBF, Indicators, Formulas)}
+_MEMORIES: dict[str, type[Memory]] = {"History": History, "Observer": Observer}
 _DESCRIPTION = "description"
 
 
@@ -37,13 +40,6 @@ def unpack(packed: Mapping[str, Tensor], module: nn.Module | None, cost: Callabl
     return rebuild(json.loads(tensors.pop(_DESCRIPTION).numpy().tobytes()), tensors, module, cost)
 
 
-def user_module(q: QFunction) -> nn.Module | None:
-    """The part of a Q-function that a checkpoint holds the weights of, but not the code."""
-    if isinstance(q, MLP) and q.layers is None:
-        return q.trunk
-    return q.basis.module if isinstance(q, LinearQ) and isinstance(q.basis, Custom) else None
-
-
 def rebuild(
     description: dict[str, Any],
     tensors: Mapping[str, Tensor],
@@ -52,7 +48,7 @@ def rebuild(
 ) -> QFunction:
     settings = description["q"]
     domain = _domain(description["domain"], cost)
-    _adopt(domain, "domain.", tensors)
+    adopt_buffers(domain, "domain.", tensors)
     basis = settings.get("basis", {})
     is_custom = basis.get("name") == "Custom" or (settings["name"] == "MLP" and settings["layers"] is None)
     if is_custom != (module is not None):
@@ -67,7 +63,7 @@ def rebuild(
         q = MLP(domain, trunk=module, layers=settings["layers"])
     else:
         q = LinearQ(domain, basis=module if is_custom else _BASES[basis.pop("name")](**basis), tied=settings["tied"])
-        _adopt(q.basis, "basis.", tensors)
+        adopt_buffers(q.basis, "basis.", tensors)
         q.lay_out()
     try:
         q.load_state_dict(tensors, assign=True)
@@ -86,11 +82,12 @@ def _domain(description: dict[str, Any], cost: Callable[..., Tensor] | None) -> 
             if cost is None
             else "This Q-function holds its own cost. Leave cost out."
         )
-    signals, history = Signals(**description.pop("signals")), History(**description.pop("history"))
-    return Domain(Problem(**problem | ({"cost": cost} if cost else {})), signals, history=history, **description)
+    signals, settings = Signals(**description.pop("signals")), description.pop("memory")
+    memory = _MEMORIES[settings.pop("name")](**settings)
+    return Domain(Problem(**problem | ({"cost": cost} if cost else {})), signals, memory=memory, **description)
 
 
-def _adopt(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> None:
+def adopt_buffers(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> None:
     """Buffers take their shapes from data, so they are replaced, not filled. A user's module keeps its own."""
     for name, _ in list(module.named_buffers()):
         if not name.startswith("module."):

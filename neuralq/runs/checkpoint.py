@@ -12,19 +12,35 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from neuralq.data.recording import Signals
 from neuralq.errors import InputError
 from neuralq.files import write_atomically
 from neuralq.qfunctions import packing
 from neuralq.qfunctions.base import QFunction
+from neuralq.surrogates.chain import Chain
+from neuralq.surrogates.surrogate import Surrogate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SURROGATES: dict[str, type[Surrogate | Chain]] = {"Surrogate": Surrogate, "Chain": Chain}
 
 
-def save(q: QFunction, path: str | PathLike[str]) -> None:
-    """Save a Q-function with its cost, limits, scaling and names. The write is atomic."""
-    if not isinstance(q, QFunction):
+def save(q: QFunction | Surrogate | Chain, path: str | PathLike[str]) -> None:
+    """Save a Q-function with its cost, limits, scaling and names; or a surrogate. The write is atomic."""
+    if isinstance(q, Surrogate | Chain):
+        write(Path(path), "surrogate", {"name": type(q).__name__, **q.describe()}, q.state_dict())
+    elif isinstance(q, QFunction):
+        write(Path(path), "Q-function", packing.describe(q), q.state_dict())
+    else:
         raise InputError(f"nq.save takes a Q-function, not a {type(q).__name__}. Call nq.save(result.q, path).")
-    write(Path(path), "Q-function", packing.describe(q), q.state_dict())
+
+
+def load_surrogate(path: str | PathLike[str]) -> Surrogate | Chain:
+    """Open a saved surrogate, or the one in a run folder."""
+    path = Path(path) / "surrogate.safetensors" if Path(path).is_dir() else Path(path)
+    description, tensors = read(path, "surrogate")
+    kind, signals = _SURROGATES[description.pop("name")], Signals(**description.pop("signals"))
+    packing.adopt_buffers(surrogate := kind(signals, **description), "", tensors)
+    return surrogate
 
 
 def load(
@@ -61,7 +77,7 @@ def read(path: Path, content: str) -> tuple[Any, dict[str, Tensor]]:
             header = json.loads((file.metadata() or {}).get("neuralq", "{}"))
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except FileNotFoundError:
-        raise InputError(f"{path} does not exist. A rejected or unfinished run saves no Q-function.") from None
+        raise InputError(f"{path} does not exist. A rejected or unfinished run may have no {content}.") from None
     except (safetensors.SafetensorError, OSError, ValueError) as error:
         raise InputError(f"{path} is cut short, damaged or no checkpoint ({error}). Restore it from a copy.") from None
     if not isinstance(header, dict) or not isinstance(header.get("version"), int):
@@ -75,7 +91,15 @@ def read(path: Path, content: str) -> tuple[Any, dict[str, Tensor]]:
         raise InputError(f"{path} holds a {header.get('content')}, not a {content}. Give the right file.")
     if header.get("checksum") != _checksum(header.get("description"), tensors):
         raise InputError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
+    if (header["version"], content) == (1, "Q-function"):
+        _from_version_1(header["description"], tensors)
     return header["description"], tensors
+
+
+def _from_version_1(description: Any, tensors: dict[str, Tensor]) -> None:
+    """There every memory was a history, and no curvature was steadied."""
+    tensors["domain.steadying"] = tensors["domain.low"].new_zeros(0)
+    description["domain"]["memory"] = {"name": "History", **description["domain"].pop("history")}
 
 
 def _checksum(description: Any, tensors: Mapping[str, Tensor]) -> int:

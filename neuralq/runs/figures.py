@@ -24,7 +24,7 @@ def plot(q: QFunction, data: Recording) -> Figure:
     """
     x = sample_states(q, data, 20_000).clone()
     n, inputs = len(q.domain.low), q.domain.signals.inputs[:3]
-    if not q.domain.history.depth:
+    if not q.domain.memory.depth:
         x = q.domain.cost.near_goal(x)
     titles = ["value J", *(f"policy: {name}" for name in inputs)]
     figure = Figure(figsize=(4.8 * len(titles), 3.9), layout="constrained")
@@ -32,7 +32,7 @@ def plot(q: QFunction, data: Recording) -> Figure:
     if x.shape[-1] == 1:
         _curves(q, x, axes)
     else:
-        _maps(q, x, axes, differenced=n == 1 and q.domain.history.outputs > 0)
+        _maps(q, x, axes, differenced=n == 1 and q.domain.memory.outputs > 0)
     for each, title in zip(axes, titles, strict=True):
         each.set(title=title, xlabel=q.names[0])
     return figure

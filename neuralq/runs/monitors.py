@@ -9,7 +9,7 @@ import rich.progress
 import torch
 from rich.console import Console
 
-from neuralq.checks.verdict import held_out_error
+from neuralq.checks.figures import held_out_error
 from neuralq.control.trials import evaluate
 from neuralq.data.recording import Recording
 from neuralq.plants.plant import Plant

@@ -11,7 +11,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from neuralq.qfunctions.bases import RBF, Polynomial
 from neuralq.qfunctions.linear import LinearQ
 
 Report = Callable[[float, float, Tensor], None]  # the share done, the size of the slack, and the weights
@@ -33,13 +32,13 @@ class FixedPoint:
         self.tests = (self.basis * self.weight[:, None]).T.contiguous() / len(self.x)
         self.gram = self.tests @ self.basis
         self.gram += 1e-13 * torch.diag(self.gram.diagonal() + 1e-6)
-        self.converged = torch.zeros(domain.agents, dtype=torch.bool)
+        self.converged = torch.zeros(domain.agents, dtype=torch.bool, device=self.x.device)
         self.limited = True
         self.penalty = torch.zeros_like(self.gram)
-        if isinstance(q.basis, RBF):
+        if (roughness := q.basis.penalty()) is not None:
             # Fewer data get fewer centres, and can vouch for less detail in J.
             smoothing = _SMOOTHING * min(1, 300 / len(self.gram)) ** 3
-            self.penalty = smoothing * domain.rate / len(self.x) * q.basis.roughness
+            self.penalty = smoothing * domain.rate / len(self.x) * roughness
 
     def theta(self, generator: Tensor, weights: Tensor) -> Tensor:
         return _times(generator[..., :-1], weights) + generator[..., -1]
@@ -63,7 +62,7 @@ class FixedPoint:
         return matrix
 
     def solve(self, generator: Tensor, report: Report) -> Tensor:
-        if isinstance(self.q.basis, RBF) and (self.q.domain.inputs.limited or self.q.domain.inputs.finite):
+        if self.q.basis.penalty() is not None and (self.q.domain.inputs.limited or self.q.domain.inputs.finite):
             return self._sweep(generator, report)
         start = self._project(self.q.domain.floor.double().expand(*self.q.domain.agents, len(self.x)))
         self.limited = False
@@ -131,11 +130,9 @@ class FixedPoint:
 
     def _is_positive(self, weights: Tensor) -> Tensor:
         """Whether the cost of a positive definite running cost is positive, as it is for a stable policy."""
-        basis = self.q.basis
         weights = weights.nan_to_num(0, 0, 0)
-        if isinstance(basis, Polynomial) and basis.degree == 2:
-            curvatures = torch.linalg.eigvalsh(basis.hessian(weights.to(basis.axes.dtype)))
-            return curvatures[..., 0] >= -1e-9 * curvatures[..., -1]
+        if (exact := self.q.basis.is_positive(weights)) is not None:
+            return exact
         value = weights @ self.basis.T
         if not self.q.problem.discount:
             return value.amax(-1) - value.mean(-1) > 0.5 * (value.mean(-1) - value.amin(-1))

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from neuralq.data.windows import Windows
 from neuralq.losses.objectives import GalerkinLoss, Loss
+from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.linear import LinearQ
 
 
 class Single:
@@ -73,3 +75,16 @@ class _Terms(nn.Module):
 
     def forward(self, windows: Windows) -> dict[str, Tensor]:
         return self.loss.terms(windows)
+
+
+def are_alike(qs: Sequence[QFunction]) -> bool:
+    """Whether they differ in their tensors alone. A cost that is separable enters training only through those."""
+
+    def shape(q: QFunction) -> object:
+        domain, problem = q.domain.describe(), q.domain.describe()["problem"]
+        if q.domain.cost.separable and not isinstance(q, LinearQ) and not q.domain.inputs.finite:
+            problem |= dict.fromkeys(["cost", "Q", "R"])
+        return q.describe(), domain | {"problem": problem}, [each.shape for each in q.state_dict().values()]
+
+    first, memory = shape(qs[0]), qs[0].domain.memory  # the windows hold one memory's states
+    return len(qs) > 1 and all(shape(q) == first and q.domain.memory.is_like(memory) for q in qs)

@@ -8,10 +8,8 @@ from neuralq.data.regression import centre_and_scale, thin
 from neuralq.losses.residual import residual
 from neuralq.problem.cost import descend
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.bases import RBF
-from neuralq.qfunctions.linear import LinearQ
 from neuralq.solvers.sampler import window_length
-from neuralq.solvers.settings import Objective
+from neuralq.solvers.solver import Objective
 
 
 def sample_states(q: QFunction, data: Recording, count: int = 4096) -> Tensor:
@@ -27,9 +25,8 @@ def anchor(q: QFunction, data: Recording) -> None:
     """
     domain = q.domain
     if domain.problem.discount:
-        if not isinstance(q, LinearQ) or isinstance(q.basis, RBF):
-            # A spline rings beside a kink, so its very least values say little about its level.
-            least = q.value_of(sample_states(q, data, 1024)).quantile(0.03 * isinstance(q, LinearQ), -1)
+        if q.sinking is not None:
+            least = q.value_of(sample_states(q, data, 1024)).quantile(q.sinking, -1)
             q.shift_value((domain.floor - least).clamp(min=0))
         return
     if domain.problem.knows_cost and not domain.agents:

@@ -2,45 +2,72 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from neuralq.data import ranks
-from neuralq.data.recording import Recording
 from neuralq.data.windows import Windows
 from neuralq.errors import InputError
 from neuralq.losses.objectives import LOSSES, GalerkinLoss, Loss
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.linear import LinearQ
-from neuralq.qfunctions.mlp import MLP
 from neuralq.solvers.cuda_graph import graphed
-from neuralq.solvers.learners import Population, Single
-from neuralq.solvers.level import anchor, sample_states
+from neuralq.solvers.learners import Population, Single, are_alike
+from neuralq.solvers.level import anchor, sample_states, settle
 from neuralq.solvers.progress import Reporter, State, prefixed, under
 from neuralq.solvers.sampler import Sampler, window_shape
-from neuralq.solvers.settings import Minibatch, Objective
+from neuralq.solvers.solver import Objective, Outcome, Solver, Task, require_positive
 from neuralq.threads import threads_for
 
 _REPORT_EVERY = 100
 
 
-def descend(
-    qs: Sequence[QFunction],
-    data: Recording,
-    objective: Objective,
-    settings: Minibatch,
-    reporters: Sequence[Reporter],
-    *,
-    seed: int = 0,
-    resume: State | None = None,
-    hold_out: bool = True,
-) -> None:
-    """Train Q-functions of one shape, as one batch if there are several."""
-    sampler = Sampler(qs, data, settings.batch_size, beta=objective.beta, seed=seed, hold_out=hold_out)
-    with threads_for(len(qs) * sum(each.numel() for each in qs[0].parameters()) * sampler.size * sampler.length):
-        _descend(sampler, objective, settings, reporters, resume)
+@dataclass(frozen=True, kw_only=True)
+class Minibatch(Solver):
+    """Descent on shuffled windows. Any loss but Galerkin's starts where Galerkin's leaves off.
+
+    `optimizer` is a class of `torch.optim`, its name, or any function of (parameters, lr=...).
+    """
+
+    name = "minibatch"
+    is_gradual = True
+
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    optimizer: str | Callable[..., Any] = "Adam"
+
+    def __post_init__(self) -> None:
+        require_positive(steps=self.steps, batch_size=self.batch_size, learning_rate=self.learning_rate)
+
+    def default_loss(self, q: QFunction, beta: float | None) -> str:
+        return super().default_loss(q, None)
+
+    def solve(self, q: QFunction, task: Task, reporter: Reporter) -> Outcome:
+        self.solve_together([q], task, [reporter])
+        return Outcome()
+
+    def can_batch(self, qs: Sequence[QFunction]) -> bool:
+        return are_alike(qs)
+
+    def for_round(self, q: QFunction, objective: Objective, samples: int, share: float) -> Solver:
+        total = self.steps or min(2 * default_steps(q, samples, objective), max(14_000, samples // 3))
+        steps = max(1, int(total * share))
+        return Minibatch(
+            steps=steps, batch_size=self.batch_size, learning_rate=self.learning_rate, optimizer=self.optimizer
+        )
+
+    def solve_together(self, qs: Sequence[QFunction], task: Task, reporters: Sequence[Reporter]) -> None:
+        sampler = Sampler(
+            qs, task.data, self.batch_size, beta=task.objective.beta, seed=task.seed, hold_out=task.hold_out
+        )
+        with threads_for(len(qs) * sum(each.numel() for each in qs[0].parameters()) * sampler.size * sampler.length):
+            _descend(sampler, task.objective, self, reporters, task.resume)
+        for q in qs:
+            settle(q, task.data, task.objective)
 
 
 def _descend(
@@ -52,7 +79,7 @@ def _descend(
 ) -> None:
     qs, data = sampler.qs, sampler.data
     total = settings.steps or default_steps(qs[0], len(data), objective)
-    rate = settings.learning_rate or (2e-2 if isinstance(qs[0], LinearQ) else 1e-2)
+    rate = settings.learning_rate or qs[0].learning_rate
     # Descent on a squared residual finds wrong solutions from a cold start, and Galerkin's flow does not.
     switch = total if objective.loss == "galerkin" else total * 2 // 3
     stages = [(Objective("galerkin"), range(switch), rate), (objective, range(switch, total), rate / 30)]
@@ -91,7 +118,7 @@ def default_steps(q: QFunction, rows: int, objective: Objective) -> int:
     steps = 1200 * max(1, moves / 1500) ** 0.5 * max(1, (len(q.names) + len(domain.signals.inputs)) / 3) ** 2
     steps *= max(1, domain.pace / (2 * span))
     if not domain.inputs.limited:  # a policy that never saturates shows every error
-        steps = max(steps, 4000 if isinstance(q, MLP) else 2000)
+        steps = max(steps, q.least_steps)
     steps = min(steps, 20_000) * (1 if objective.loss == "galerkin" else 1.5)
     return _REPORT_EVERY * math.ceil(steps / _REPORT_EVERY)
 

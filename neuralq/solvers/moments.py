@@ -10,10 +10,10 @@ from neuralq.data.recording import Recording
 from neuralq.data.regression import FOLDS, fold_of
 from neuralq.data.rows import Rows
 from neuralq.losses.linear_residual import Instruments, LinearResidual
-from neuralq.qfunctions.bases import RBF
 from neuralq.qfunctions.linear import LinearQ
 
 _CHUNK_NUMBERS = 250_000  # a chunk that fits in the cache
+_FOLDS = FOLDS // 2  # for held-out errors; each costs a solve
 _RIDGE = 1e-13
 _CLEAN = -7  # the power of ten of the roughness penalty for data with no noise
 
@@ -36,13 +36,7 @@ class Moments:
         self.q, self.square, self.size = q, square, q.theta.shape[-1]
         self.residual = LinearResidual(q, convex=True, beta=beta, instruments=None if square else instruments)
         width = self.size + q.value_part.stop + 1
-        # Intervals for a gain need many folds. Other bases are larger, and fewer folds save their time.
-        shape = (
-            FOLDS if q.is_quadratic else FOLDS // 2,
-            *q.domain.agents,
-            width if square else self.size,
-            width,
-        )
+        shape = (1 if q.domain.agents else _FOLDS, *q.domain.agents, width if square else self.size, width)
         self.folds = torch.zeros(shape, dtype=torch.float64, device=q.theta.device)
         self.count = 0
         self.roughness = 0.0
@@ -76,14 +70,14 @@ class Moments:
         return -sign * products[..., : self.size, : self.size], sign * products[..., : self.size, self.size :]
 
     def penalty(self, gram: Tensor, roughness: float | None = None) -> Tensor:
-        """What is added to A: a ridge at the level of rounding and, for an RBF basis, its roughness."""
+        """What is added to A: a ridge at the level of rounding and, for a spline, its roughness."""
         diagonal = gram.diagonal(dim1=-2, dim2=-1).abs()
         ridge = torch.diag_embed(_RIDGE * (diagonal + 1e-3 * diagonal.mean(-1, keepdim=True)) + 1e-200)
         q = self.q
-        if not isinstance(q.basis, RBF):
+        if (spline := q.basis.penalty()) is None:
             return ridge
         parts = zip(q.heads, [q.level_part, q.gain_part, q.curvature_part], [1, 1, 100], strict=True)
-        blocks = [scale * q.basis.roughness[part, part] for heads, part, scale in parts for _ in range(heads)]
+        blocks = [scale * spline[part, part] for heads, part, scale in parts for _ in range(heads)]
         return ridge + (self.roughness if roughness is None else roughness) * torch.block_diag(*blocks)
 
     @property
@@ -96,9 +90,16 @@ class Moments:
         gram, cross = self.normal_equations(self.folds.sum(0))
         return torch.linalg.solve_ex(gram + self.penalty(gram), cross).result
 
+    def left_out(self, weights: Tensor) -> Tensor:
+        """`[folds, size of theta]`: how theta changes, for these value weights, when each fold is left out."""
+        grams, crosses = self.normal_equations(self.folds)
+        crosses = crosses @ torch.nn.functional.pad(weights, (0, 1), value=1)
+        gram, cross = grams.sum(0) + self.penalty(grams.sum(0)), crosses.sum(0)
+        return torch.linalg.solve_ex(gram - grams, cross - crosses).result - torch.linalg.solve_ex(gram, cross).result
+
     def choose_roughness(self) -> None:
-        """For an RBF basis: the penalty under which dJ/dt of its smoothest features is best predicted."""
-        if not isinstance(self.q.basis, RBF):
+        """For a spline: the penalty under which dJ/dt of its smoothest features is best predicted."""
+        if self.q.basis.penalty() is None:
             return
         held = self.folds[0]
         (gram, cross), (held_gram, held_cross) = map(self.normal_equations, (self.folds.sum(0) - held, held))

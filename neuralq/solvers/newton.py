@@ -1,52 +1,83 @@
-"""Newton's method for a linear basis, under each loss."""
+"""Newton's method under each loss for a linear basis, and Levenberg-Marquardt for a small network."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from neuralq.data.recording import Recording
 from neuralq.errors import InputError
-from neuralq.losses.linear_residual import Instruments
+from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.solvers.convex import ConvexProgram
 from neuralq.solvers.fixed_point import FixedPoint
 from neuralq.solvers.level import anchor, sample_states
-from neuralq.solvers.levenberg import minimise_linear
+from neuralq.solvers.levenberg import minimise_linear, minimise_network, require_small
+from neuralq.solvers.minibatch import Minibatch
 from neuralq.solvers.moments import Moments
 from neuralq.solvers.progress import Reporter
-from neuralq.solvers.settings import Objective
+from neuralq.solvers.solver import Objective, Outcome, Solver, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Newton(Solver):
+    """Newton's method on moments of the data for a linear basis; Levenberg-Marquardt for a small network."""
+
+    name = "newton"
+    is_quick = True
+
+    def default_loss(self, q: QFunction, beta: float | None) -> str:
+        return super().default_loss(q, beta) if isinstance(q, LinearQ) else "bellman"
+
+    def require(self, q: QFunction, objective: Objective) -> None:
+        if not isinstance(q, LinearQ):
+            if objective.loss != "bellman":
+                raise InputError(
+                    'For a network, Newton\'s method takes the loss "bellman". Or use solver = "minibatch".'
+                )
+            require_small(q)
+        if objective.loss != "galerkin" and q.domain.agents:
+            raise InputError('For many agents, Newton\'s method takes the loss "galerkin". Or use solver = "online".')
+        if q.tied and objective.loss != "bellman":
+            raise InputError('With tied = true, Newton\'s method takes the loss "bellman".')
+
+    def solve(self, q: QFunction, task: Task, reporter: Reporter) -> Outcome:
+        if isinstance(q, LinearQ):
+            return _solve(q, task, reporter)
+        Minibatch().solve(q, replace(task, objective=Objective()), reporter)
+        minimise_network(q, task.data, reporter)
+        anchor(q, task.data)
+        return Outcome()
+
+
+class Finished(Minibatch):
+    """Minibatches, and then Levenberg-Marquardt if the data are clean enough to gain by it."""
+
+    def solve_together(self, qs: Sequence[QFunction], task: Task, reporters: Sequence[Reporter]) -> None:
+        super().solve_together(qs, task, reporters)
+        for q, reporter in zip(qs, reporters, strict=True):
+            minimise_network(q, task.data, reporter, only_if_smooth=True)
+            anchor(q, task.data)
 
 
 @dataclass(frozen=True)
 class Solution:
-    """The Galerkin solution in physical units, with what it came from, for resampling."""
+    """The Galerkin solution in physical units, with what it came from."""
 
     moments: Moments
     points: FixedPoint
-    generator: Tensor
     weights: Tensor
     theta: Tensor
-    magnification: float = 1.0  # by which the folds' differences understate the data's
 
 
 @torch.no_grad()
-def solve(
-    q: LinearQ,
-    data: Recording,
-    objective: Objective,
-    reporter: Reporter,
-    instruments: Instruments | None = None,
-) -> Solution | None:
-    """Set the weights of `q`. Returns the Galerkin solution, from which the other losses start."""
-    if objective.loss != "galerkin" and q.domain.agents:
-        raise InputError('For many agents, Newton\'s method takes the loss "galerkin". Or use solver = "online".')
+def _solve(q: LinearQ, task: Task, reporter: Reporter) -> Outcome:
+    """The other losses start from the Galerkin solution."""
+    data, objective = task.data, task.objective
     if q.tied:
-        if objective.loss != "bellman":
-            raise InputError('With tied = true, Newton\'s method takes the loss "bellman".')
         minimise_linear(q, data, objective.beta, reporter)
-        return None
-    moments = Moments(q, instruments=instruments).add_all(data)
+        return Outcome()
+    moments = Moments(q, instruments=task.instruments).add_all(data)
     solution = galerkin(moments, FixedPoint(q, sample_states(q, data, 16_384)), reporter)
     anchor(q, data)
     if objective.loss == "bellman":
@@ -57,7 +88,7 @@ def solve(
             moments.roughness = solution.moments.roughness
         convex(moments, solution, objective, reporter)
         anchor(q, data)
-    return solution
+    return Outcome(solution.points.converged, None if q.domain.agents else solution.moments.left_out(solution.weights))
 
 
 def galerkin(moments: Moments, points: FixedPoint, reporter: Reporter) -> Solution:
@@ -74,7 +105,7 @@ def galerkin(moments: Moments, points: FixedPoint, reporter: Reporter) -> Soluti
     weights = points.solve(generator, report)
     theta = points.theta(generator, weights)
     q.assign(weights, theta)
-    return Solution(moments, points, generator, weights, theta)
+    return Solution(moments, points, weights, theta)
 
 
 def convex(moments: Moments, start: Solution, objective: Objective, reporter: Reporter) -> None:

@@ -1,10 +1,12 @@
 """On-line learning in constant memory: SDQ (20), SDQ(β) (30), and recursive forms of the other losses."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from neuralq.data import ranks
 from neuralq.data.regression import ridge_solve
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
@@ -14,12 +16,60 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.solvers import newton
 from neuralq.solvers.fixed_point import FixedPoint
+from neuralq.solvers.level import anchor
 from neuralq.solvers.moments import Moments
 from neuralq.solvers.progress import Reporter
-from neuralq.solvers.settings import Objective, Online
+from neuralq.solvers.solver import Objective, Outcome, Solver, Task, require_positive
+from neuralq.threads import threads_for
 
 _FORGETTING = 4  # a sample at time t weighs t³, so what was linearised about early policies fades
 _COLLOCATION = 2_048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Online(Solver):
+    """One pass through the data in constant memory, with an update every `block` samples.
+
+    `gain` is the paper's scalar ε, which begins at `learning_rate` and falls as 1/t, or a matrix
+    (approximate Newton-Raphson). The default block is 8 for the one and 32 for the other.
+    """
+
+    name = "online"
+
+    gain: Literal["matrix", "scalar"] = "matrix"
+    learning_rate: float | None = None
+    block: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block", self.block or (32 if self.gain == "matrix" else 8))
+        require_positive(block=self.block, learning_rate=self.learning_rate)
+        if self.gain not in ("matrix", "scalar"):
+            raise InputError(f'The gain is {self.gain!r}. Give "matrix" or "scalar".')
+
+    def default_loss(self, q: QFunction, beta: float | None) -> str:
+        return "bellman" if self.gain == "scalar" else super().default_loss(q, beta)
+
+    def require(self, q: QFunction, objective: Objective) -> None:
+        if not isinstance(q, LinearQ):
+            raise InputError('On-line learning needs a linear basis. For a network use solver = "minibatch".')
+        loss = objective.loss
+        if loss != "bellman" and (q.tied or self.gain == "scalar" or (q.domain.agents and loss != "galerkin")):
+            raise InputError('On line, tied = true, the scalar gain and many agents each take the loss "bellman".')
+
+    def solve(self, q: QFunction, task: Task, reporter: Reporter) -> Outcome:
+        if ranks.count() > 1:
+            raise InputError('On-line learning takes the samples in order, in one process. Use solver = "newton".')
+        data, objective = task.data, task.objective
+        learner = OnlineLearner(q, objective.loss, beta=objective.beta, kappa=objective.kappa, solver=self)
+        q.domain.require_match(data)
+        with threads_for(self.block * sum(each.numel() * each.shape[-1] for each in q.parameters())):
+            for rows in data.chunks(self.block * max(1, len(data) // (200 * self.block))):
+                learner.take(rows)
+                scalars = {} if learner.error is None else {"loss/bellman": learner.error / 2}
+                reporter("online", learner.samples / len(data), q, scalars, steps=len(rows))
+            learner.flush()
+        anchor(q, data)
+        return Outcome()
 
 
 class OnlineLearner:
@@ -37,18 +87,17 @@ class OnlineLearner:
         *,
         beta: float | None = None,
         kappa: float | None = None,
-        solver: Online = Online(),  # noqa: B008
+        solver: Online = Online(),
     ) -> None:
-        if not isinstance(q, LinearQ):
-            raise InputError('On-line learning needs a linear basis. For a network use solver = "minibatch".')
-        self.q, self.objective, self.settings = q, Objective(loss, beta, kappa), solver
-        if loss != "bellman" and (q.tied or solver.gain == "scalar" or (q.domain.agents and loss != "galerkin")):
-            raise InputError('On line, tied = true, the scalar gain and many agents each take the loss "bellman".')
+        self.objective, self.settings = Objective(loss, beta, kappa), solver
+        solver.require(q, self.objective)
+        assert isinstance(q, LinearQ)
+        self.q = q
         self.rule = _Descent(q, beta, solver) if loss == "bellman" else _Recursive(q, self.objective)
         self.samples = 0
         self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]] = []
         self._waited, self._last_time, self._restart = 0, -q.domain.period, True
-        self._tail: Rows | None = None
+        self._carried: Any = None
 
     @property
     def error(self) -> float | None:
@@ -92,14 +141,11 @@ class OnlineLearner:
 
     def take(self, rows: Rows) -> None:
         """Learn from rows of a recording, a block at a time."""
-        history, is_angle = self.q.domain.history, self.q.domain.cost.is_angle
+        memory, is_angle = self.q.domain.memory, self.q.domain.cost.is_angle
         for begin in range(0, len(rows), self.settings.block):
             block = rows[begin : begin + self.settings.block].to(self.q.theta.device)
             self.samples += len(block)
-            if history.depth:
-                joined = block if self._tail is None else Rows.join([self._tail, block])
-                self._tail = joined[max(0, len(joined) - history.depth - 1) :]
-                block = history.apply(joined, is_angle, len(joined) - len(block))
+            block, self._carried = memory.extend(block, is_angle, self._carried)
             if len(block):
                 self.rule.step(block, self.samples)
 

@@ -1,10 +1,12 @@
 """What learning tells its callbacks. Logging and checkpoints attach here, so learning never imports them."""
 
+import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from neuralq.data.recording import Recording
@@ -44,8 +46,11 @@ class Reporter:
 
     def __init__(self, callbacks: Sequence[Callback] = (), data: Recording | None = None) -> None:
         self.callbacks, self.data, self.step = list(callbacks), data, 0
-        self.resumable = True
+        self.resumable, self.candidate = True, 0
         self.seconds = 0.0  # spent in callbacks, which is no part of learning
+
+    def postponed(self) -> "Postponed":
+        return Postponed(self)
 
     def __bool__(self) -> bool:
         return bool(self.callbacks)
@@ -63,9 +68,33 @@ class Reporter:
     ) -> None:
         self.step += steps
         began = time.perf_counter()
+        place = {"reported": torch.tensor(self.step), "candidate": torch.tensor(self.candidate)}
+        whole = (lambda: state() | place) if state and self.resumable else None
         for callback in self.callbacks:
-            callback(Progress(stage, self.step, done, q, self.data, scalars, state if self.resumable else None, result))
+            callback(Progress(stage, self.step, done, q, self.data, scalars, whole, result))
         self.seconds += time.perf_counter() - began
+
+
+class Postponed(Reporter):
+    """Keeps a quick solver's reports, to be handed on only if its Q-function is the one chosen."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__([self._keep] if reporter else [], reporter.data)
+        self.reporter = reporter
+        self.kept: list[tuple[Progress, list[Tensor]]] = []
+
+    @torch.no_grad()
+    def hand_on(self, q: QFunction) -> None:
+        """Each report shows `q` with the weights that it had then."""
+        shown, last = copy.deepcopy(q) if self.kept else q, 0
+        for progress, weights in self.kept:
+            for parameter, then in zip(shown.parameters(), weights, strict=True):
+                parameter.copy_(then)
+            self.reporter(progress.stage, progress.done, shown, progress.scalars, steps=progress.step - last)
+            last = progress.step
+
+    def _keep(self, progress: Progress) -> None:
+        self.kept.append((progress, [each.detach().clone() for each in progress.q.parameters()]))
 
 
 def under(prefix: str, state: Mapping[str, Tensor]) -> State:

@@ -1,0 +1,179 @@
+"""A log, examined once for a problem, as the judge of any controller for it. Every entry point goes through here."""
+
+import math
+from functools import cached_property
+
+import torch
+
+from neuralq.checks.agents import Population
+from neuralq.checks.check import Check, Finding
+from neuralq.checks.data import check_excitation, check_goal, require_restful_goal
+from neuralq.checks.flaws import check_flaws
+from neuralq.checks.loop import LoopChecks, check_cost
+from neuralq.data.recording import Recording
+from neuralq.data.regression import thin
+from neuralq.memory.history import History
+from neuralq.problem.input_set import InputSet
+from neuralq.problem.problem import Problem
+from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.domain import Domain
+from neuralq.surrogates.chain import Chain, is_finite_chain
+from neuralq.surrogates.design import Designer
+from neuralq.surrogates.fitting import Identified
+from neuralq.surrogates.identify import identify
+from neuralq.surrogates.screening import mended
+from neuralq.surrogates.surrogate import Surrogate
+from neuralq.threads import threads_for
+
+DATA_CHECKS = (
+    "angles in radians",
+    "input on time",
+    "input in every row",
+    "goal in the data",
+    "input varies freely",
+    "state is whole",
+    "input has an effect",
+)
+LOOP_CHECKS = (
+    "finite weights",
+    "input acts as learned",
+    "loop is known",
+    "stable",
+    "margin of stability",
+    "stays in bounds",
+    "comes to rest",
+    "beats doing nothing",
+    "beats the log",
+    "near the best",
+    "beats doing nothing on the plant",
+)
+
+
+class Judge:
+    """This one has no surrogate: the cost is known only by samples, so only a trial on the plant can tell.
+
+    Attributes:
+        data: the log, mended where it needed to be.
+        domain: the problem on that log, with no memory.
+        checks: those on the data. If one fails, nothing is learned.
+    """
+
+    surrogate: Surrogate | Chain | None = None
+    designer: Designer | None = None
+
+    def __init__(self, problem: Problem, data: Recording) -> None:
+        self.data, self.domain = data, Domain.from_data(problem, data, history=History())
+        self.checks: list[Check] = []
+
+    @cached_property
+    def identified(self) -> Identified:
+        return identify(self.data, self.domain.cost.is_angle)
+
+    @property
+    def objects(self) -> bool:
+        return any(check.failed for check in self.checks)
+
+    @torch.no_grad()
+    def hear(self, q: QFunction, converged: bool = True) -> Finding:
+        finite = Check.at_most(
+            "finite weights",
+            not (q.is_finite() and converged),
+            0,
+            "Learning diverged: it found no policy with a bounded cost. Either the recording is too short, noisy or "
+            "poorly excited to show one, or the input cannot stabilise the plant. Record for longer around the goal, "
+            "with an input that changes often and takes many levels.",
+        )
+        with threads_for(0):
+            finding = Finding() if finite.failed or self.objects else self._closed_loop(q)
+        finding.checks.insert(0, finite)
+        return finding
+
+    def _closed_loop(self, q: QFunction) -> Finding:
+        return Finding()
+
+
+class _BySurrogate(Judge):
+    def __init__(self, problem: Problem, data: Recording) -> None:
+        is_angle = torch.tensor([name in problem.angles for name in data.signals.states])
+        flaws = check_flaws(data, is_angle)
+        # Mending would take the marks of such a flaw for resets, and cut them out.
+        if not any(check.failed for check in flaws):
+            logged, data = data, mended(data, is_angle, InputSet(problem, data.signals.inputs))
+            flaws = flaws if data is logged else check_flaws(data, is_angle)
+        super().__init__(problem, data)
+        self.checks = flaws
+        if not self.objects:
+            self.surrogate = self.identified.surrogate
+            self.checks += [*check_goal(self.domain, data.excerpt()), *check_excitation(self.identified)]
+        if not self.objects:
+            if not problem.discount:
+                require_restful_goal(self.domain, self.identified)
+            self.designer = Designer(self.identified, self.domain.cost, self.domain.inputs)
+            self._loop = LoopChecks(self.designer, self.domain)
+
+    def _closed_loop(self, q: QFunction) -> Finding:
+        return self._loop(q)
+
+
+class _ByTable(Judge):
+    """A chain's costs follow exactly from its table."""
+
+    def __init__(self, problem: Problem, data: Recording) -> None:
+        super().__init__(problem, data)
+        self.surrogate = self.chain = Chain.fitted(data, self.domain.inputs.choices)
+        tried = int((self.chain.counts.sum((1, 2)) > 0).sum())
+        reason = (
+            "The input is constant, so the data cannot show what another would do. Record again with random choices."
+        )
+        self.checks = [Check.at_least("input varies freely", tried, 2, reason)]
+
+    def _closed_loop(self, q: QFunction) -> Finding:
+        chain, domain, states = self.chain, self.domain, torch.arange(len(self.chain.levels))
+        fade, visits = math.exp(-domain.problem.discount * domain.period) * (1 - 1e-9), chain.counts.sum(-1)
+        rates = domain.cost(chain.levels, chain.choices[:, None])
+        rates = domain.period * (rates + fade * (chain.transitions @ rates[..., None])[..., 0]) / 2
+
+        def cost(shares: torch.Tensor) -> float:
+            """Of taking each input at each state in these shares."""
+            moves = (shares[..., None] * chain.transitions).sum(0)
+            value = torch.linalg.solve(torch.eye(len(states)) - fade * moves, (shares * rates).sum(0))
+            return float(value @ visits.sum(0) / visits.sum())
+
+        policy = q.controller()(chain.levels.numpy())
+        chosen = chain.places(chain.levels, torch.as_tensor(policy).double())[1]
+        each = torch.eye(len(chain.choices)).double()
+        mine, logged = cost(each[:, chosen]), cost((visits + 1e-9) / (visits + 1e-9).sum(0))
+        idle = min(cost(steady[:, None].expand(-1, len(states))) for steady in each)
+        untried = Check.at_most(
+            "loop is known",
+            float((visits.sum(0) * (visits[chosen, states] == 0)).sum() / visits.sum()),
+            0.01,
+            "The policy takes inputs that the log never tried at those states. Record for longer, with random choices.",
+        )
+        return Finding([untried, *check_cost(mine, float(domain.floor), idle, logged, idle)[:2]], cost=mine)
+
+
+class _ByAgents(Judge):
+    def _closed_loop(self, q: QFunction) -> Finding:
+        x = q.domain.excerpt(self.data).rows.states
+        cost = float(q.value(x[..., thin(x.shape[-2], 64), :]).mean().clamp(min=q.domain.floor))
+        return Population.under(q, self.data).finding(cost, q.domain.period)
+
+
+@torch.no_grad()
+def examine(problem: Problem, data: Recording) -> Judge:
+    """Check the data, and fit the surrogate that suits them."""
+    problem.check_names(data.signals.states, data.signals.inputs)
+    with threads_for(0):
+        if not problem.knows_cost:
+            return Judge(problem, data)
+        if data.agents:
+            return _ByAgents(problem, data)
+        inputs = data.excerpt().inputs
+        if (
+            is_finite_chain(data)
+            and InputSet(problem, data.signals.inputs).are_choices(inputs)
+            and not data.signals.partial
+        ):
+            return _ByTable(problem, data)
+        return _BySurrogate(problem, data)

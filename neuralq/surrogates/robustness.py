@@ -1,0 +1,125 @@
+"""How safely a linear law closes the loop around a plant and its siblings."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuralq.data.regression import FOLDS
+from neuralq.surrogates.linear import LinearLaw, LinearPlant, Loop, frequencies, sensitivity
+
+# A loop is lost once 1 + L passes through zero, so its relative error must stay well below one: 2.5 standard errors.
+MOST_DOUBT = 0.4
+# At this peak, an error of an eighth in the plant's gain can lose the loop. No log vouches for a plant so closely.
+MOST_PEAK = 8.0
+_ROUNDING = 1e-7  # in a growth per row; repeated poles at 1 are found only to the square root of the precision
+
+
+@dataclass(frozen=True)
+class Jury:
+    """A plant and its siblings near an operating point, from a log of `rows` rows. `misfit` is the surrogate's."""
+
+    plant: LinearPlant
+    rows: int
+    misfit: Tensor
+
+    @cached_property
+    def frequencies(self) -> Tensor:
+        return frequencies(self.rows)
+
+    @cached_property
+    def response(self) -> Tensor:
+        """The siblings are drawn in to where they differ linearly. Beside a pole near 1, a whole step is not small."""
+        plant, shrink = self.plant, 1 / math.sqrt(FOLDS - 1)
+        near = replace(plant, A=plant.A[0].lerp(plant.A, shrink), B=plant.B[0].lerp(plant.B, shrink))
+        return near.response(torch.exp(1j * self.frequencies))
+
+    def hear(self, law: LinearLaw) -> "Robustness":
+        return Robustness(self, law)
+
+
+@dataclass(frozen=True)
+class Robustness:
+    """Each figure is worked out when it is asked for."""
+
+    jury: Jury
+    law: LinearLaw
+
+    @cached_property
+    def loop(self) -> Loop:
+        return Loop(self.jury.plant, self.law)
+
+    @cached_property
+    def sensitivity(self) -> Tensor:
+        """`[models, frequencies, m, m]`."""
+        law = self.law.response(torch.exp(1j * self.jury.frequencies))
+        return sensitivity(self.jury.response, law, self.jury.plant.spread[-len(self.law.D) :]).nan_to_num(1e30)
+
+    @cached_property
+    def peak(self) -> float:
+        return float(largest_gain(self.sensitivity[0]).max())
+
+    @property
+    def bandwidth(self) -> float:
+        """The highest frequency, in radians a row, at which the loop takes out much of a disturbance."""
+        felt = self.jury.frequencies[self.sensitivity[0].diagonal(dim1=-2, dim2=-1).abs().amin(-1) < 0.7]
+        return float(felt[-1] if len(felt) else self.jury.frequencies[0])
+
+    @cached_property
+    def doubt(self) -> float:
+        """The standard error of the sensitivity at its worst frequency; relative to it, where it is above one."""
+        central = self.sensitivity[0]
+        errors = largest_gain(self.sensitivity[1:] - central).square().mean(0).sqrt() * math.sqrt(FOLDS - 1)
+        # An error that a smooth input leaves within its band may be a delay, whose phase grows beyond it.
+        # It is a bound, so it counts as two standard errors.
+        size, band = self.jury.misfit
+        unmodelled = size / 2 * (self.jury.frequencies / band).clamp(min=1) * largest_gain(central - central @ central)
+        return float((errors.hypot(unmodelled) / largest_gain(central).clamp(min=1)).max())
+
+    @cached_property
+    def growth(self) -> float:
+        return self.loop.growth()
+
+    @cached_property
+    def growth_allowed(self) -> float:
+        """A drift or an integrator is a pole at 1, which a log places only to within its errors and its length."""
+        if not _ROUNDING < self.growth < 3 / self.jury.rows:
+            return _ROUNDING
+        others = np.array([self.loop.growth(model) for model in range(1, len(self.jury.plant.A))])
+        return max(_ROUNDING, min(3 / self.jury.rows, 3 * float(np.sqrt(np.mean((others - self.growth) ** 2)))))
+
+    @property
+    def is_sound(self) -> bool:
+        return self.peak <= MOST_PEAK and self.doubt <= MOST_DOUBT and self.growth <= self.growth_allowed
+
+    def margins(self, period: float) -> dict[str, float | None]:
+        """With one input's loop opened at a time: a factor either way, degrees, and time. None if unbounded."""
+        speeds, gain, phase, delay = self.jury.frequencies.numpy(), [], [], []
+        for loop in (1 / self.sensitivity[0].diagonal(dim1=-2, dim2=-1) - 1).T.numpy():
+            reals = np.append(
+                _where_zero(loop.imag, loop.real),
+                [loop[-1].real, *[loop[0].real] * int(abs(loop[0].imag) < -0.2 * loop[0].real)],
+            )
+            gain += [max(-each, -1 / each) for each in reals if each < -1e-9]
+            size = np.log(np.abs(loop) + 1e-300)
+            lags = (np.pi + _where_zero(size, np.unwrap(np.angle(loop)))) % math.tau
+            phase += np.degrees(np.minimum(lags, math.tau - lags)).tolist()
+            delay += (lags / _where_zero(size, speeds) * period).tolist()
+        least = {
+            name: float(min(each)) if each else None
+            for name, each in [("gain", gain), ("phase", phase), ("delay", delay)]
+        }
+        return {"peak_sensitivity": self.peak, **least}
+
+
+def largest_gain(matrices: Tensor) -> Tensor:
+    return matrices[..., 0, 0].abs() if matrices.shape[-1] == 1 else torch.linalg.matrix_norm(matrices, 2)
+
+
+def _where_zero(crossing: np.ndarray, values: np.ndarray) -> np.ndarray:
+    before = np.nonzero(crossing[:-1] * crossing[1:] < 0)[0]
+    share = crossing[before] / (crossing[before] - crossing[before + 1])
+    return values[before] + share * (values[before + 1] - values[before])
