@@ -10,10 +10,12 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
-from fixtures.make import FOLDER, KINDS, observe
-from problems import UNIT_COST, held_log, recording, relative
+from fixtures.make import FOLDER, KINDS, observe, respond
+from problems import SWING_UP, UNIT_COST, held_log, recording, relative
 
 import neuralq as nq
+from neuralq.plants.builtin import Pendulum
+from neuralq.runs import checkpoint
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -152,3 +154,30 @@ from neuralq import *
 assert fit and state() == before and "matplotlib.pyplot" not in sys.modules and "neuralq.reference" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_released_surrogate_opens_to_the_same_motion():
+    expected = json.loads((FOLDER / "outputs.json").read_text())["surrogate"]
+    np.testing.assert_allclose(respond(nq.load_surrogate(FOLDER / "surrogate.safetensors")), expected, atol=1e-6)
+
+
+def unfinished(name):
+    return checkpoint.read(FOLDER / f"unfinished_{name}.safetensors", "state to resume from")[1]
+
+
+def test_a_run_that_version_1_left_unfinished_goes_on():
+    data, shares = recording(*held_log()), []
+    q, solver = nq.MLP(UNIT_COST, data, layers=[8]), nq.Minibatch(steps=600)
+    nq.fit(q, data, solver=solver, resume=unfinished("minibatch"), callbacks=[lambda at: shares.append(at.done)])
+    assert min(shares) >= 0.5
+    x = data.excerpt().states
+    whole = nq.fit(nq.MLP(UNIT_COST, data, layers=[8]), data, solver=solver).q
+    assert relative(q.policy(x), whole.policy(x)) < 0.05
+
+
+def test_rounds_that_version_1_left_unfinished_go_on():
+    shares = []
+    result = nq.fit_in_rounds(
+        Pendulum(), 2000, SWING_UP, resume=unfinished("rounds"), callbacks=[lambda at: shares.append(at.done)]
+    )
+    assert min(shares) >= 0.2 and result.samples <= 2000

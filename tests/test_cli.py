@@ -231,6 +231,25 @@ def test_two_ranks_with_uneven_shares_give_the_single_process_answer(folder, ext
     assert len(list((folder / "two").glob("events*"))) == 1
 
 
+def test_two_ranks_fit_one_surrogate_to_outputs(folder):
+    for i, rows in enumerate([2500, 1400]):
+        write_csv(folder / f"log{i or ''}.csv", *held_log(rows=rows, seed=i, sensor=0.003, excitation=3, delay=3))
+    text = LOG.replace('states = ["x1", "x2"]', 'outputs = ["x1"]') + PROBLEM.replace("x2**2 + ", "0.1*")
+    train(folder, text, "--out", "one")
+    assert [process.wait(120) for process in start_ranks("two")] == [0, 0]
+    one, two = (nq.load(folder / each / "q.safetensors").controller() for each in ("one", "two"))
+    readings = 0.1 * np.sin(np.arange(100) / 10)[:, None]
+    assert relative(np.stack([two(y) for y in readings]), np.stack([one(y) for y in readings])) < 1e-4
+
+
+@pytest.mark.parametrize(("strength", "cause"), [(-1, "reversed"), (10, "far more strongly")])
+def test_evaluate_rejects_a_changed_actuator(folder, strength, cause):
+    train(folder, LOG + PROBLEM, "--out", "out")
+    x, u = held_log(seed=1)
+    write_csv(folder / "changed.csv", x, u / strength)
+    assert cause in " ".join(run("evaluate", "out", "--log", "changed.csv", code=3).split())
+
+
 def test_a_lost_rank_ends_the_job_with_a_clear_error(folder):
     (folder / "job.toml").write_text(LOG + PROBLEM + NETWORK.format(1_000_000))
     first, second = start_ranks("out")

@@ -123,4 +123,5 @@ def test_a_batch_of_agents_learns_what_each_would_alone(agents):
     _, _, problem, data = agents
     rows = data.excerpt()
     alone = nq.Recording.from_arrays(rows.states[1], rows.inputs[1], time=rows.time, states=["x", "z"], hold=False)
-    assert relative(nq.fit(problem, data).gain[1], nq.fit(nq.LinearQ(problem, alone), alone).gain) < 1e-6
+    (by_itself,) = nq.fit_many([nq.LinearQ(problem, alone)], alone)
+    assert relative(nq.fit(problem, data).gain[1], by_itself.gain) < 1e-6

@@ -11,14 +11,27 @@ from neuralq.plants.rollout import roll_out
 
 _STARTS = 32
 _SHORTEST, _LONGEST = 6, 300  # rows that are given to a pulse to show in the measurements
+_CLEARLY = 0.5  # of the error, which a reversed plant would have to save
 _PULSE = 0.2  # of the logged input's spread
 
 
 def effect_on_value(feedback: Feedback, bench: Bench, bandwidth: float) -> tuple[float, float]:
     """The surrogate's dJ/du over the one that H holds, and the policy's RMS change over the siblings.
 
-    The residual is zero whatever the input, so its answer to a pulse is the error in H's slope.
     `bandwidth` is the loop's, in radians a row.
+    """
+    ratio, spread, error = _answer_to_pulses(feedback, bench, bandwidth, 1)
+    if not feedback.q.domain.memory.depth:
+        return ratio, spread
+    # A memory's state is reached by inputs too, so a reversal cancels in the ratio. It shows in the residual's size.
+    mirrored = _answer_to_pulses(feedback, bench, bandwidth, -1)[2]
+    return (-1.0 if mirrored < _CLEARLY * error else max(ratio, 1e-3)), spread
+
+
+def _answer_to_pulses(feedback: Feedback, bench: Bench, bandwidth: float, sign: int) -> tuple[float, float, float]:
+    """The residual is zero whatever the input, so its answer to a pulse is the error in H's slope.
+
+    That error's size comes last. The plant feels the input's changes times `sign`.
     """
     q, model, designer = feedback.q, bench.model, bench.designer
     domain, m = q.domain, len(model.inputs)
@@ -44,7 +57,10 @@ def effect_on_value(feedback: Feedback, bench: Bench, bandwidth: float) -> tuple
         u = next(inputs)
         return u, domain.memory.keep(seen[-1], u.to(domain.low), kept, domain.cost.is_angle)
 
-    _, u, _ = roll_out(law, advance, x.expand(shape), kept.expand(shape), len(prelude) + steps + 1)
+    def felt(x: Tensor, u: Tensor) -> Tensor:
+        return advance(x, steady + sign * (u - steady))
+
+    _, u, _ = roll_out(law, felt, x.expand(shape), kept.expand(shape), len(prelude) + steps + 1)
     seen, u = seen[len(prelude) :], u[len(prelude) :].to(domain.low)
     residual = bench.fade**steps * q.value_of(seen[-1]).double() / model.period
     for k in range(steps):
@@ -60,5 +76,5 @@ def effect_on_value(feedback: Feedback, bench: Bench, bandwidth: float) -> tuple
     first, errors = q.dependence(seen[0][0]), odd(residual)
     held = odd(first.at(u[0, 0]) - domain.cost(seen[0][0], u[0, 0]))
     up, down = (first.at(u[0, 0]) - first.at(steady[0].to(domain.low))).chunk(2)
-    moves = _PULSE * (errors[1:] - errors[0]) / (up + down)
-    return 1 + float(errors[0] @ held / (held @ held)), float(moves.square().mean().sqrt())
+    moves = _PULSE * (errors[1:] - errors[0]) / (up + down).abs().mean()
+    return 1 + float(errors[0] @ held / (held @ held)), float(moves.square().mean().sqrt()), float(errors[0].norm())

@@ -39,6 +39,7 @@ LOOP_CHECKS = (
     "input acts as learned",
     "loop is known",
     "stable",
+    "slow modes decay",
     "margin of stability",
     "stays in bounds",
     "comes to rest",

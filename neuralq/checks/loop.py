@@ -13,7 +13,7 @@ from neuralq.control.controller import Feedback
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.design import Designer
-from neuralq.surrogates.robustness import MOST_DOUBT, MOST_PEAK, Jury, Robustness
+from neuralq.surrogates.robustness import MOST_DOUBT, MOST_LOST, MOST_PEAK, Jury, Robustness
 
 _MISMATCH = 3.0  # the factor by which the input's effect may differ from what the Q-function holds
 _TIE = 0.01  # costs that differ by less are the same
@@ -140,7 +140,16 @@ def check_robustness(loop: Robustness, period: float) -> list[Check]:
         f"The closed loop is barely stable: it magnifies a disturbance {loop.peak:.3g} times. Charge more for the "
         "input, or measure more of the state.",
     )
-    return [doubt, stable] if stable.failed else [doubt, stable, peak]
+    if stable.failed:
+        return [doubt, stable]
+    lost = Check.at_most(
+        "slow modes decay",
+        loop.lost,
+        MOST_LOST,
+        f"The recording is too short or noisy to show that the loop's slowest mode decays: it grows on {loop.lost:.0%} "
+        "of the plants that fit the data. Record for longer, with some slow changes of input.",
+    )
+    return [doubt, stable, lost, peak]
 
 
 def check_runs(runs: Runs, smooth: bool) -> list[Check]:
@@ -156,8 +165,8 @@ def check_runs(runs: Runs, smooth: bool) -> list[Check]:
         "comes to rest",
         runs.swinging,
         STRAYS,
-        f"On the surrogate, {runs.swinging:.0%} of the runs end in a lasting oscillation, as saturation or friction can "
-        "cause. Charge more for the input, or record more data around the goal.",
+        f"On the surrogate, {runs.swinging:.0%} of the runs end in a lasting oscillation, as saturation or friction "
+        "can cause. Charge more for the input, or record more data around the goal.",
     )
     return [escaped, swinging][: 1 + smooth]
 

@@ -55,7 +55,7 @@ def _figures(result: Result) -> list[tuple[str, str]]:
             ("margins", ", ".join(units[name].format(value) for name, value in margins.items() if value is not None))
         )
     if result.bellman_error is not None:
-        rows.append(("Bellman error", f"{result.bellman_error:.2g} of the cost's spread, held out"))
+        rows.append(("Bellman error", f"{result.bellman_error:.2g} of the cost's spread"))
     rows.append(("predicted cost", f"{result.predicted_cost:.4g}, against {result.logged_cost:.4g} as logged"))
     if result.policy_spread is not None:
         rows.append(("policy variation", f"{result.policy_spread:.2g} of the input's spread, over the siblings"))

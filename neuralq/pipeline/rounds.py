@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError, Rejected
 from neuralq.pipeline.candidates import Candidate, MakeQ, Study
-from neuralq.pipeline.fit import conclude, seeded
+from neuralq.pipeline.fit import Entry, conclude, fit_each, seeded
 from neuralq.pipeline.result import Result
 from neuralq.plants.environments import Actor, Environment, Gym, as_environment
 from neuralq.plants.plant import Plant
@@ -165,6 +165,15 @@ class _Run:
     def choose(self) -> tuple[Candidate, Judge]:
         """The last checkpoint, unless one of a few before it does clearly better from the same starts; then checked."""
         judge, left = examine(self.problem, self.recording()), self.rounds.samples - self.spent
+        study = Study(judge, self.method, Reporter(), self.device)
+
+        @cache
+        def checked(q: QFunction) -> Candidate:
+            study.check(candidate := study.record(q, self.sources[self.checkpoints.index(q)]))
+            return candidate
+
+        if study.rehearses and (self.method.rehearse or not checked(self.checkpoints[-1]).finding.passed):
+            self._learn_afresh()
         length = min(self.environment.episode_steps, max(self.length, left // 12), left // 2)
         entrants = left // length if left < 6 * length else left // (3 * length)
         rivals = self._rivals()[: min(entrants - 1, 4)]
@@ -176,9 +185,9 @@ class _Run:
 
         trials = [totals(q.controller()) for q in rivals]
         ranked = sorted(range(len(rivals)), key=lambda i: -max(0.0, _sure_gain(trials[0], trials[i], 0.1)))
-        study, idle = Study(judge, self.method, Reporter(), self.device), totals(Idle(judge.domain.inputs))
-        for q in [rivals[i] for i in ranked] or self.checkpoints[-1:]:
-            study.check(candidate := study.record(q, self.sources[self.checkpoints.index(q)]))
+        idle, order = totals(Idle(judge.domain.inputs)), [rivals[i] for i in ranked] or self.checkpoints[-1:]
+        for q in order:
+            candidate = checked(q)
             if rivals:
                 candidate.finding.checks.append(_check_trial(trials[rivals.index(q)], idle))
             if rivals and judge.surrogate is None:
@@ -186,7 +195,15 @@ class _Run:
                 candidate.finding.cost = float(value.mean().clamp(min=q.domain.floor))
             if candidate.finding.passed or judge.objects:
                 return candidate, judge
-        return study.candidates[0], judge
+        return checked(order[0]), judge
+
+    def _learn_afresh(self) -> None:
+        """One more checkpoint, by `fit` on every round's rows. It may rehearse, which spends no samples."""
+        entry = Entry(self.problem, self.make_q, self.seed, ())
+        (result,) = fit_each([entry], self.recording(), self.method, self.device, None)
+        if not result.reasons:
+            self.checkpoints.append(result.q)
+            self.sources.append(result.method["source"])
 
     def _rivals(self) -> list[QFunction]:
         """The last two, then others by what each cost while collecting the next round: the only free evidence."""

@@ -31,8 +31,11 @@ def describe(q: QFunction) -> dict[str, Any]:
 
 def pack(q: QFunction) -> dict[str, Tensor]:
     """The description as one more tensor, for a place that holds only tensors."""
-    text = bytearray(json.dumps(describe(q)), "utf-8")
-    return q.state_dict() | {_DESCRIPTION: torch.frombuffer(text, dtype=torch.uint8)}
+    return q.state_dict() | {_DESCRIPTION: as_tensor(describe(q))}
+
+
+def as_tensor(description: dict[str, Any]) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(description), "utf-8"), dtype=torch.uint8)
 
 
 def unpack(packed: Mapping[str, Tensor], module: nn.Module | None, cost: Callable[..., Tensor] | None) -> QFunction:

@@ -17,6 +17,7 @@ from neuralq.errors import InputError
 from neuralq.files import write_atomically
 from neuralq.qfunctions import packing
 from neuralq.qfunctions.base import QFunction
+from neuralq.solvers.progress import prefixed, under
 from neuralq.surrogates.chain import Chain
 from neuralq.surrogates.surrogate import Surrogate
 
@@ -93,6 +94,8 @@ def read(path: Path, content: str) -> tuple[Any, dict[str, Tensor]]:
         raise InputError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
     if (header["version"], content) == (1, "Q-function"):
         _from_version_1(header["description"], tensors)
+    elif header["version"] == 1:
+        _progress_from_version_1(tensors)
     return header["description"], tensors
 
 
@@ -100,6 +103,17 @@ def _from_version_1(description: Any, tensors: dict[str, Tensor]) -> None:
     """There every memory was a history, and no curvature was steadied."""
     tensors["domain.steadying"] = tensors["domain.low"].new_zeros(0)
     description["domain"]["memory"] = {"name": "History", **description["domain"].pop("history")}
+
+
+def _progress_from_version_1(state: dict[str, Tensor]) -> None:
+    """There one candidate was learned at a time, and always from the log."""
+    packed = [name for name in state if name.startswith("q.") and name.endswith(".description")]
+    for name in packed:
+        prefix, description = name.removesuffix("description"), json.loads(state[name].numpy().tobytes())
+        tensors = under(prefix, state)
+        _from_version_1(description, tensors)
+        state |= prefixed(prefix, tensors | {"description": packing.as_tensor(description)})
+    state |= {"reported": state["step"], "candidate": torch.tensor(0), "sources": torch.zeros(len(packed)).long()}
 
 
 def _checksum(description: Any, tensors: Mapping[str, Tensor]) -> int:

@@ -1,4 +1,4 @@
-"""Solvers, and the verdict on what they learn. Each algorithm in the paper pairs a loss with a solver:
+"""Solvers. Each algorithm in the paper pairs a loss with a solver:
 
 SDQ (19)-(21)          "bellman"        Online(gain="scalar")
 SDQ(β) (29)-(30)       "bellman"        Online(gain="scalar"), with beta

@@ -166,6 +166,8 @@ class _Descent:
     def load(self, state: State) -> None:
         saved = under("learner.", state)
         for name, value in self.learner.tensors().items():
+            if name not in saved or saved[name].shape != value.shape:
+                raise InputError("The run to resume was learning a Q-function of another shape. Start a new run.")
             value.copy_(saved[name])
         moments = {i: under(f"optimizer.{i}.", state) for i in range(len(self.learner.parameters))}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

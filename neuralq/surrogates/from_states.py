@@ -21,6 +21,7 @@ from neuralq.surrogates.surrogate import Surrogate
 
 _POLISHED_WEIGHTS = 400  # beyond this, instruments take the place of maximum likelihood
 _POLISH_NUMBERS = 3_000_000  # derivatives in each of its iterations
+_EXCERPT_BIAS = 0.01  # in the log likelihood of a row
 _FORGOTTEN = 4_096  # rows in which a predictor forgets its start, at the edge of a chunk
 
 
@@ -96,7 +97,9 @@ def _polish(fitter: Fitter, lean: Tensor, settling: int) -> ErrorMemory:
         sums.solve(each, centre=weights.view(-1, 1)).view(-1, *weights.shape) for each in (kept, None)
     )
     # The best predictor of an integrator lies on the edge of stability, where a Newton step is no guide.
-    if likelihood.assess(memory, model.lean[0, own]).cost > likelihood.assess(memory, best).cost + best.numel():
+    # The excerpt's short pieces favour a predictor that forgets sooner, so they have less say in a longer log.
+    slack = best.numel() + _EXCERPT_BIAS * len(places) * (1 - len(rows) / len(fitter.data))
+    if likelihood.assess(memory, model.lean[0, own]).cost > likelihood.assess(memory, best).cost + slack:
         model.lean, model.witness = (each + weights - model.lean[0] for each in (model.lean, model.witness))
     model.plain = model.lean[:1] if model.is_linear else torch.cat([model.plain, 0 * model.lean[:1, size:]], 1)
     return memory

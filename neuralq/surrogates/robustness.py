@@ -15,6 +15,8 @@ from neuralq.surrogates.linear import LinearLaw, LinearPlant, Loop, frequencies,
 MOST_DOUBT = 0.4
 # At this peak, an error of an eighth in the plant's gain can lose the loop. No log vouches for a plant so closely.
 MOST_PEAK = 8.0
+# Siblings are few, so one or two may stray. With more, the loop is within about a standard error of running away.
+MOST_LOST = 0.2
 _ROUNDING = 1e-7  # in a growth per row; repeated poles at 1 are found only to the square root of the precision
 
 
@@ -31,11 +33,14 @@ class Jury:
         return frequencies(self.rows)
 
     @cached_property
-    def response(self) -> Tensor:
+    def near(self) -> LinearPlant:
         """The siblings are drawn in to where they differ linearly. Beside a pole near 1, a whole step is not small."""
         plant, shrink = self.plant, 1 / math.sqrt(FOLDS - 1)
-        near = replace(plant, A=plant.A[0].lerp(plant.A, shrink), B=plant.B[0].lerp(plant.B, shrink))
-        return near.response(torch.exp(1j * self.frequencies))
+        return replace(plant, A=plant.A[0].lerp(plant.A, shrink), B=plant.B[0].lerp(plant.B, shrink))
+
+    @cached_property
+    def response(self) -> Tensor:
+        return self.near.response(torch.exp(1j * self.frequencies))
 
     def hear(self, law: LinearLaw) -> "Robustness":
         return Robustness(self, law)
@@ -91,9 +96,20 @@ class Robustness:
         others = np.array([self.loop.growth(model) for model in range(1, len(self.jury.plant.A))])
         return max(_ROUNDING, min(3 / self.jury.rows, 3 * float(np.sqrt(np.mean((others - self.growth) ** 2)))))
 
+    @cached_property
+    def lost(self) -> float:
+        """The share of siblings that grow faster than the log could miss.
+
+        A slow mode that the law hardly feels is not in the sensitivity, yet the log may leave open whether it decays.
+        """
+        near = Loop(self.jury.near, self.law)
+        moved = np.array([near.growth(model) - self.growth for model in range(1, len(self.jury.plant.A))])
+        return float(np.mean(self.growth + math.sqrt(FOLDS - 1) * moved > 3 / self.jury.rows))
+
     @property
     def is_sound(self) -> bool:
-        return self.peak <= MOST_PEAK and self.doubt <= MOST_DOUBT and self.growth <= self.growth_allowed
+        stable = self.peak <= MOST_PEAK and self.doubt <= MOST_DOUBT and self.growth <= self.growth_allowed
+        return stable and self.lost <= MOST_LOST
 
     def margins(self, period: float) -> dict[str, float | None]:
         """With one input's loop opened at a time: a factor either way, degrees, and time. None if unbounded."""
