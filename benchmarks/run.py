@@ -15,6 +15,7 @@ os.environ |= {
 
 import exact  # noqa: E402
 import recordings  # noqa: E402
+import safety  # noqa: E402
 import speed  # noqa: E402
 import verdicts  # noqa: E402
 import versus  # noqa: E402
@@ -26,6 +27,9 @@ PARTS = {
     "larger": versus.larger,
     "exact": exact.run,
     "verdicts": verdicts.run,
+    "rigs": safety.flawed_rigs,
+    "arm": safety.arm,
+    "intervals": safety.intervals,
     "disk": recordings.run,
     "speed": speed.run,
 }

@@ -17,7 +17,7 @@ def test_a_gpu_gives_the_same_gain_and_checks(outputs, rehearse):
     assert next(cuda.q.parameters()).is_cuda
     assert relative(cuda.gain, cpu.gain) < 1e-3
     assert cuda.predicted_cost == pytest.approx(cpu.predicted_cost, rel=1e-3)
-    assert nq.assess(cuda.q, data).checks[-1]["outcome"] == "passed"
+    assert nq.assess(cuda.q, data).verdict == "accepted"
 
 
 @pytest.mark.parametrize("rehearse", [True, False])

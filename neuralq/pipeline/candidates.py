@@ -93,7 +93,7 @@ class Study:
         if main.is_fixed_basis or not self.method.is_usual:
             self.try_given(main, thorough=True)
         if self.method.is_usual and self.method.solver is None and main.sinking is not None:
-            network = MLP(copy.deepcopy(main.domain), seed=self.method.seed) if main.is_fixed_basis else main
+            network = MLP(copy.deepcopy(main.domain).cpu(), seed=self.method.seed) if main.is_fixed_basis else main
             if self._could_do_better(network):
                 self.try_given(network, thorough=True)
 
