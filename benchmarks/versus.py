@@ -42,7 +42,11 @@ def from_log(samples, seed, **options):
 
 
 def in_rounds(task, samples, seed):
-    result = nq.fit_in_rounds(nq.Gym(tasks.make(task)), samples, seed=seed)
+    try:
+        result = nq.fit_in_rounds(nq.Gym(tasks.make(task)), samples, seed=seed)
+    except nq.Rejected as rejection:
+        count = tasks.make(task).action_space.shape[0]
+        return rejection.result.seconds, tasks.score(task, lambda x: 0 * x[:, :count])
     return result.seconds, tasks.score(task, result.q.controller())
 
 

@@ -119,6 +119,19 @@ def test_the_real_disk():
 
 
 @real
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_real_rotary_pendulum_gets_a_controller_that_stabilises_its_other_log(number):
+    mine, other = (
+        nq.read_log(
+            REAL / f"rotary_pendulum_{each}.csv", period=0.002, outputs=["theta", "alpha"], inputs={"u": "plant_input"}
+        )
+        for each in (number, 3 - number)
+    )
+    problem = nq.Problem("theta**2 + 10*alpha**2 + 0.02*u**2", discount=0.5, limits={"u": (-10, 10)})
+    assert nq.assess(nq.fit(problem, mine).q, other).verdict == "accepted"
+
+
+@real
 def test_the_real_heaters_hold_their_set_points():
     outputs = {f"T{i}": f"Temperature {i} (degC)" for i in (1, 2)}
     inputs = {f"Q{i}": f"Heater {i} (%)" for i in (1, 2)}
