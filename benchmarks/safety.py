@@ -79,7 +79,7 @@ def intervals():
             (result,) = nq.fit_many([nq.LinearQ(exact.IV_B, data) if options else exact.IV_B], data, **options)
             if result.gain_interval is not None:
                 hits += ((result.gain_interval[0] <= gain) & (gain <= result.gain_interval[1])).ravel().tolist()
-        return f"{np.mean(hits):.0%} of {len(hits)}"
+        return f"{np.mean(hits):.0%} of {len(hits)}" if hits else "none given"
 
     yield f"| Solver | {' | '.join(exact.LOSSES)} |\n|---|---|---|---|---|"
     yield f"| The default | {coverage(200, 5000)} | | | |"

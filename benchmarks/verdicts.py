@@ -139,7 +139,7 @@ def study(seed):
     return grade, case, result, learned / logged, covered
 
 
-def run(first=1000, count=200):
+def run(first=7000, count=200):
     total, accepted, worst, covered = Counter(), Counter(), {}, []
     for seed in range(first, first + count):
         grade, case, result, ratio, hits = study(seed)

@@ -132,6 +132,15 @@ def test_a_good_log_passes_every_rule_that_applies():
     assert passed >= set(LOOP_CHECKS[:-1]) and "failed" not in [check["outcome"] for check in result.checks]
 
 
+def test_feedback_that_hides_an_unstable_plant_misleads_no_more_than_chance_must():
+    """The dither is so faint that a tenth of these logs make the plant look stable. Limits are 2.5 standard errors."""
+    plant, problem = np.array([[0, 1], [1, -0.3]]), nq.Problem("x1**2 + x2**2 + 0.15*u**2", discount=0.4)
+    options = {"rows": 500, "feedback": np.array([[2, 1.0]]), "excitation": 0.1, "process": 0.3}
+    results = (learned(problem, recording(*held_log(plant, 3 * B, seed=seed, **options))) for seed in range(200))
+    growth = np.array([np.linalg.eigvals(plant - 3 * B @ each.gain).real.max() for each in results if not each.reasons])
+    assert (growth > 0).sum() <= 2 and (growth < 0).sum() > 40
+
+
 def test_margins_are_those_of_the_true_loop():
     result = nq.fit(UNIT_COST, falling_log())
     flow = torch.linalg.matrix_exp(0.05 * torch.tensor(np.block([[FALLING, B], [np.zeros((1, 3))]]))).numpy()[:2]

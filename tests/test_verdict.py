@@ -24,7 +24,7 @@ def test_pure_feedback_is_rejected(sensor):
     assert "function of the state" in reasons(UNIT_COST, data)
 
 
-def test_bang_bang_feedback_gives_a_wide_interval_and_a_gain_that_helps():
+def test_bang_bang_feedback_alone_is_rejected():
     data = nq.simulate(
         type(IV_B)(noise=0.3),
         nq.RandomSteps(0, 0),
@@ -32,10 +32,7 @@ def test_bang_bang_feedback_gives_a_wide_interval_and_a_gain_that_helps():
         trajectories=20,
         feedback=lambda x: -(5 * x[:, 1:]).tanh(),
     )
-    result, setting = nq.fit(UNIT_COST, data), (A, B, np.eye(2), 1, 0.1)
-    exact, (lower, upper) = reference.sampled_riccati(*setting, 0.05)[0], result.gain_interval
-    assert ((lower < exact) & (exact < upper)).all()
-    assert reference.linear_cost(*setting, result.gain, 0.05) < reference.linear_cost(*setting, 0 * exact, 0.05)
+    assert "feedback" in reasons(UNIT_COST, data)
 
 
 def test_a_single_steady_sinusoid_is_rejected():

@@ -60,11 +60,7 @@ class LoopChecks:
 
     def _hear(self, subject: Subject, x: torch.Tensor, kept: torch.Tensor, u: torch.Tensor) -> Robustness:
         model = self.designer.model
-        jury = (
-            self.designer.jury
-            if model.is_linear
-            else Jury(model.linearise(x, u, model.witness), model.rows, model.misfit)
-        )
+        jury = self.designer.jury if model.is_linear else Jury.of(model, model.linearise(x, u, model.witness))
         return jury.hear(self.bench.law_near(subject, x[: model.n], kept))
 
     def _check_cost(self, q: QFunction, cost: float) -> list[Check]:
@@ -129,9 +125,9 @@ def check_robustness(loop: Robustness, period: float) -> list[Check]:
         "loop is known",
         loop.doubt,
         MOST_DOUBT,
-        f"The input is too poor, or the recording too short or noisy, to show that the loop is stable: its sensitivity "
+        f"The input is too poor, or the recording too short or noisy, to show that the loop is stable: its response "
         f"is uncertain by {loop.doubt:.0%}. Record for longer, with random steps that are larger or more frequent, and "
-        "that do not come from feedback.",
+        "that do not come from feedback. If the loop has a very slow mode, a smaller discount makes it faster.",
     )
     peak = Check.at_most(
         "margin of stability",

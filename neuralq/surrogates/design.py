@@ -73,7 +73,7 @@ class Designer:
 
     @cached_property
     def jury(self) -> Jury:
-        return Jury(self.model.linearise(self.x, self.u, self.model.witness), self.model.rows, self.model.misfit)
+        return Jury.of(self.model, self.model.linearise(self.x, self.u, self.model.witness))
 
     @cached_property
     def plants(self) -> list[LinearPlant]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from neuralq.data.regression import FOLDS
 from neuralq.surrogates.linear import LinearLaw, LinearPlant, Loop, frequencies, sensitivity
+from neuralq.surrogates.surrogate import Surrogate
 
 # A loop is lost once 1 + L passes through zero, so its relative error must stay well below one: 2.5 standard errors.
 MOST_DOUBT = 0.4
@@ -17,16 +18,25 @@ MOST_DOUBT = 0.4
 MOST_PEAK = 8.0
 # Siblings are few, so one or two may stray. With more, the loop is within about a standard error of running away.
 MOST_LOST = 0.2
+_RUNAWAY = 10.0  # e-folds over the log: five times the error with which it places an integrator
 _ROUNDING = 1e-7  # in a growth per row; repeated poles at 1 are found only to the square root of the precision
 
 
 @dataclass(frozen=True)
 class Jury:
-    """A plant and its siblings near an operating point, from a log of `rows` rows. `misfit` is the surrogate's."""
+    """A plant and its siblings near an operating point, from a log of `rows` rows. `misfit` is the surrogate's.
+
+    `states` counts the measurements if they are the whole state, and is zero otherwise.
+    """
 
     plant: LinearPlant
     rows: int
     misfit: Tensor
+    states: int
+
+    @staticmethod
+    def of(model: Surrogate, plant: LinearPlant) -> "Jury":
+        return Jury(plant, model.rows, model.misfit, 0 if model.partial else model.n)
 
     @cached_property
     def frequencies(self) -> Tensor:
@@ -82,7 +92,21 @@ class Robustness:
         # It is a bound, so it counts as two standard errors.
         size, band = self.jury.misfit
         unmodelled = size / 2 * (self.jury.frequencies / band).clamp(min=1) * largest_gain(central - central @ central)
-        return float((errors.hypot(unmodelled) / largest_gain(central).clamp(min=1)).max())
+        return max(float((errors.hypot(unmodelled) / largest_gain(central).clamp(min=1)).max()), self._runaway_doubt())
+
+    def _runaway_doubt(self) -> float:
+        """The relative error of det(z - A) for the closed loop, at a z that stands for a plain runaway.
+
+        Feedback in the log can hide that the plant is unstable without it, which the sensitivity does not show.
+        Over outputs, the modes of the noise would swamp this.
+        """
+        n, near = self.jury.states, Loop(self.jury.near, self.law)
+        if not n or self.growth > self.growth_allowed:
+            return 0.0
+        loops = torch.stack([near.matrix(model)[:n, :n] for model in range(len(self.jury.plant.A))])
+        signs, sizes = torch.linalg.slogdet(math.exp(_RUNAWAY / self.jury.rows) * torch.eye(n).double() - loops)
+        errors = signs[1:] * signs[0] * (sizes[1:] - sizes[0]).exp() - 1
+        return float(errors.square().mean().sqrt()) * math.sqrt(FOLDS - 1)
 
     @cached_property
     def growth(self) -> float:
