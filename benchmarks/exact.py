@@ -180,7 +180,13 @@ def noise():
             "RMS gain error at 10,000; 40,000; 160,000; 640,000 rows",
             errors,
         )
-    yield "IV-B with 20 % sensor noise, 200,000 rows", "RMS gain error", [error(80, sensor=0.2)]
+    logs = (held_log(A, B, 0.05, 2500, seed, plants=80, sensor=0.2) for seed in range(SEED, SEED + 8))
+    errors = [[relative(nq.fit(IV_B, each, rehearse=way).gain, gain) for way in (None, False)] for each in logs]
+    yield (
+        "IV-B with 20 % sensor noise, 200,000 rows",
+        "RMS gain error: default; from the log alone",
+        np.square(errors).mean(0) ** 0.5,
+    )
 
 
 def run():

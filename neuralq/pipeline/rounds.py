@@ -175,8 +175,8 @@ class _Run:
         if study.rehearses and (self.method.rehearse or not checked(self.checkpoints[-1]).finding.passed):
             self._learn_afresh()
         length = min(self.environment.episode_steps, max(self.length, left // 12), left // 2)
-        entrants = left // length if left < 6 * length else left // (3 * length)
-        rivals = self._rivals()[: min(entrants - 1, 4)]
+        # Doing nothing takes a share too.
+        rivals = self._rivals()[: min(left // length - 1 if left < 6 * length else left // (3 * length), 4)]
         episodes, seed = left // (length * (len(rivals) + 1)), self._starts(len(self.shares))
 
         def totals(actor: Actor) -> Tensor:
