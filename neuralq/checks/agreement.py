@@ -74,7 +74,8 @@ def _answer_to_pulses(feedback: Feedback, bench: Bench, bandwidth: float, sign: 
         return (up - down) / 2
 
     first, errors = q.dependence(seen[0][0]), odd(residual)
-    held = odd(first.at(u[0, 0]) - domain.cost(seen[0][0], u[0, 0]))
-    up, down = (first.at(u[0, 0]) - first.at(steady[0].to(domain.low))).chunk(2)
+    pulsed = first.at(u[0, 0])
+    held = odd(pulsed - domain.cost(seen[0][0], u[0, 0]))
+    up, down = (pulsed - first.at(steady[0].to(domain.low))).chunk(2)
     moves = _PULSE * (errors[1:] - errors[0]) / (up + down).abs().mean()
     return 1 + float(errors[0] @ held / (held @ held)), float(moves.square().mean().sqrt()), float(errors[0].norm())

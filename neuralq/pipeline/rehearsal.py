@@ -46,10 +46,10 @@ def rehearsal(found: Identified, domain: Domain, guide: Feedback | None, log: Re
         clock = iter(range(steps))
 
         def guided(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-            y = x[:, :n]
-            u, goes_on = guide.act(memory.state(y, kept, is_angle)), next(clock) < stops
+            state = memory.state(x[:, :n], kept, is_angle)
+            u, goes_on = guide.act(state), next(clock) < stops
             seen.append(goes_on)
-            return u, torch.where(goes_on, memory.keep(memory.state(y, kept, is_angle), u, kept, is_angle), kept)
+            return u, torch.where(goes_on, memory.keep(state, u, kept, is_angle), kept)
 
         path, _, kept = roll_out(guided, lambda x, u: torch.where(seen.pop(), advance(x, u), x), x, kept, steps)
         x = path[-1]

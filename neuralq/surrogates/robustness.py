@@ -68,6 +68,10 @@ class Robustness:
         return Loop(self.jury.plant, self.law)
 
     @cached_property
+    def near(self) -> Loop:
+        return Loop(self.jury.near, self.law)
+
+    @cached_property
     def sensitivity(self) -> Tensor:
         """`[models, frequencies, m, m]`."""
         law = self.law.response(torch.exp(1j * self.jury.frequencies))
@@ -100,10 +104,10 @@ class Robustness:
         Feedback in the log can hide that the plant is unstable without it, which the sensitivity does not show.
         Over outputs, the modes of the noise would swamp this.
         """
-        n, near = self.jury.states, Loop(self.jury.near, self.law)
+        n = self.jury.states
         if not n or self.growth > self.growth_allowed:
             return 0.0
-        loops = torch.stack([near.matrix(model)[:n, :n] for model in range(len(self.jury.plant.A))])
+        loops = torch.stack([self.near.matrix(model)[:n, :n] for model in range(len(self.jury.plant.A))])
         signs, sizes = torch.linalg.slogdet(math.exp(_RUNAWAY / self.jury.rows) * torch.eye(n).double() - loops)
         errors = signs[1:] * signs[0] * (sizes[1:] - sizes[0]).exp() - 1
         return float(errors.square().mean().sqrt()) * math.sqrt(FOLDS - 1)
@@ -126,8 +130,7 @@ class Robustness:
 
         A slow mode that the law hardly feels is not in the sensitivity, yet the log may leave open whether it decays.
         """
-        near = Loop(self.jury.near, self.law)
-        moved = np.array([near.growth(model) - self.growth for model in range(1, len(self.jury.plant.A))])
+        moved = np.array([self.near.growth(model) - self.growth for model in range(1, len(self.jury.plant.A))])
         return float(np.mean(self.growth + math.sqrt(FOLDS - 1) * moved > 3 / self.jury.rows))
 
     @property
