@@ -60,14 +60,14 @@ def _input_is_free(found: Identified) -> Check:
     shares = torch.stack(
         [
             unexplained(torch.cat([past, u[:, :i], u[:, i + 1 :]], 1), u[:, i, None], 1e-14).square().mean()
-            for i in range(u.shape[1])
+            for i in range(len(model.signals.inputs))
         ]
     )
     limit, exact = _EXACT, found.tables.is_exact(_EXACT)
     if model.partial and not exact and not found.probing.surprises.all() and shares.min() > limit:
         # Feedback alone leaves a regression that fits the controller, backwards, as well as it could the plant.
-        shares, limit = found.probing.own, _OWN_SHARE
-    tied = ", ".join(name for name, share in zip(model.inputs, shares, strict=True) if not share >= limit)
+        shares, limit = found.probing.own[: len(shares)], _OWN_SHARE
+    tied = ", ".join(name for name, share in zip(model.signals.inputs, shares, strict=True) if not share >= limit)
     return Check.at_least(
         "input varies freely",
         float(shares.min()),
@@ -90,7 +90,7 @@ def _input_acts(found: Identified) -> Check:
         "input has an effect",
         math.sqrt(max(0.0, found.tables.evidence * float(gain.max()) - count + 1)) - math.sqrt(count) + 1,
         _CLEAR,
-        f"The data show no effect of the input ({', '.join(model.inputs)}) that can be told from noise and from the "
+        f"The data show no effect of the input ({', '.join(model.signals.inputs)}) that can be told from noise and from the "
         "state's own effect. Check that it is the right column, then record for longer, with larger and more frequent "
         "changes of input that do not come from feedback.",
     )

@@ -26,7 +26,7 @@ def check_flaws(data: Recording, is_angle: Tensor) -> list[Check]:
         checks += [_fresh(rows, places, columns, moved, i, name) for i, name in enumerate(signals.inputs)]
     if signals.hold and not any(check.failed for check in checks):  # an input that is filled forward is late too
         reach = max(tap.lag for tap in screen.taps if tap.signal >= len(is_angle))
-        checks.append(_on_time(rows, places, columns, moved, reach))
+        checks.append(_on_time(rows, places, columns, moved, reach, len(signals.inputs)))
     return checks
 
 
@@ -60,16 +60,17 @@ def _radians(data: Recording, rows: Rows, i: int, is_angle: Tensor) -> Check:
     )
 
 
-def _on_time(rows: Rows, places: Tensor, columns: Tensor, moved: Tensor, reach: int) -> Check:
+def _on_time(rows: Rows, places: Tensor, columns: Tensor, moved: Tensor, reach: int, commanded: int) -> Check:
     """Whether the input in the next row explains a step. Feedback makes it seem to, but with the opposite sign."""
     m, spread = rows.inputs.shape[1], rows.inputs.std(0)[:, None]
-    ahead = rows.inputs[places + 1] - rows.inputs.mean(0)
+    ahead = (rows.inputs[places + 1] - rows.inputs.mean(0))[:, :commanded]
     both, surprise = torch.cat([columns, ahead], 1), unexplained(columns, ahead).var(0)
     errors, floor = unexplained(columns, moved).var(0), 1e-12 * moved.var(0) + 1e-300
     taps = (
         least_squares(columns, moved)[-m * (1 + reach) :].view(-1, m, moved.shape[1]) * spread / (errors + floor).sqrt()
-    )
-    now, later = least_squares(both, moved)[-2 * m :].view(2, m, -1) * spread / (errors + floor).sqrt()
+    )[:, :commanded]
+    weights = least_squares(both, moved)[-m - commanded :] / (errors + floor).sqrt()
+    now, later = weights[:commanded] * spread[:commanded], weights[m:] * spread[:commanded]
     if reach:
         # An input's effect on outputs builds up. If it first goes the wrong way, feedback looks like a late input.
         alike = all((later * effect.sum(0)).sum() > 0 for effect in (taps[-4:], taps))
@@ -83,7 +84,7 @@ def _on_time(rows: Rows, places: Tensor, columns: Tensor, moved: Tensor, reach: 
         )
     else:
         alike = (later * taps[0]).sum() > 0 or taps.norm() < 0.2 * later.norm()
-        own = unexplained(columns[:, :-m], columns[:, -m:]).var(0)
+        own = unexplained(columns[:, :-m], columns[:, -m:][:, :commanded]).var(0)
         leads = alike and later.norm() > 3 * now.norm() and own.min() > 0.1 * surprise.min()
     return Check.at_most(
         "input on time",

@@ -10,6 +10,7 @@ from neuralq.checks.check import Check, Finding
 from neuralq.checks.data import check_excitation, check_goal, require_restful_goal
 from neuralq.checks.flaws import check_flaws
 from neuralq.checks.loop import LoopChecks, check_cost
+from neuralq.checks.moves import MoveChecks, check_authority, check_limits
 from neuralq.data.recording import Recording
 from neuralq.data.regression import thin
 from neuralq.memory.history import History
@@ -17,6 +18,7 @@ from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.surrogates.chain import Chain, is_finite_chain
 from neuralq.surrogates.design import Designer
 from neuralq.surrogates.fitting import Identified
@@ -24,6 +26,7 @@ from neuralq.surrogates.identify import identify
 from neuralq.surrogates.screening import mended
 from neuralq.surrogates.surrogate import Surrogate
 from neuralq.threads import threads_for
+from neuralq.tracking.design import TrackerDesigner
 
 DATA_CHECKS = (
     "angles in radians",
@@ -33,6 +36,7 @@ DATA_CHECKS = (
     "input varies freely",
     "state is whole",
     "input has an effect",
+    "inputs can hold the set points",
 )
 LOOP_CHECKS = (
     "finite weights",
@@ -41,8 +45,11 @@ LOOP_CHECKS = (
     "stable",
     "slow modes decay",
     "margin of stability",
+    "peak as asked",
     "stays in bounds",
     "comes to rest",
+    "leaves no offset",
+    "keeps its limits",
     "beats doing nothing",
     "beats the log",
     "near the best",
@@ -61,9 +68,10 @@ class Judge:
 
     surrogate: Surrogate | Chain | None = None
     designer: Designer | None = None
+    moves: MoveChecks | None = None
 
     def __init__(self, problem: Problem, data: Recording) -> None:
-        self.data, self.domain = data, Domain.from_data(problem, data, history=History())
+        self.data, self.domain = data, self._domain(problem, data)
         self.checks: list[Check] = []
 
     @cached_property
@@ -89,6 +97,9 @@ class Judge:
         finding.checks.insert(0, finite)
         return finding
 
+    def _domain(self, problem: Problem, data: Recording) -> Domain:
+        return Domain.from_data(problem, data, history=History())
+
     def _closed_loop(self, q: QFunction) -> Finding:
         return Finding()
 
@@ -99,7 +110,7 @@ class _BySurrogate(Judge):
         flaws = check_flaws(data, is_angle)
         # Mending would take the marks of such a flaw for resets, and cut them out.
         if not any(check.failed for check in flaws):
-            logged, data = data, mended(data, is_angle, InputSet(problem, data.signals.inputs))
+            logged, data = data, mended(data, is_angle, InputSet(problem, data.signals.driving))
             flaws = flaws if data is logged else check_flaws(data, is_angle)
         super().__init__(problem, data)
         self.checks = flaws
@@ -107,13 +118,34 @@ class _BySurrogate(Judge):
             self.surrogate = self.identified.surrogate
             self.checks += [*check_goal(self.domain, data.excerpt()), *check_excitation(self.identified)]
         if not self.objects:
-            if not problem.discount:
-                require_restful_goal(self.domain, self.identified)
-            self.designer = Designer(self.identified, self.domain.cost, self.domain.inputs)
-            self._loop = LoopChecks(self.designer, self.domain)
+            self._prepare()
+
+    def _prepare(self) -> None:
+        if not self.domain.problem.discount:
+            require_restful_goal(self.domain, self.identified)
+        self.designer = Designer(self.identified, self.domain.cost, self.domain.inputs)
+        self._loop = LoopChecks(self.designer, self.domain)
 
     def _closed_loop(self, q: QFunction) -> Finding:
         return self._loop(q)
+
+
+class _OfMoves(_BySurrogate):
+    """For a controller that chooses its input's change."""
+
+    domain: MoveDomain
+
+    def _domain(self, problem: Problem, data: Recording) -> Domain:
+        return MoveDomain.blank(problem, data)
+
+    def _prepare(self) -> None:
+        designer = TrackerDesigner(self.identified, self.domain.cost)
+        self.checks += check_limits(designer) + ([check_authority(designer)] if designer.tracked else [])
+        self.moves = MoveChecks(designer, self.domain, self.data)
+
+    def _closed_loop(self, q: QFunction) -> Finding:
+        assert self.moves is not None
+        return self.moves(q)
 
 
 class _ByTable(Judge):
@@ -164,8 +196,11 @@ class _ByAgents(Judge):
 @torch.no_grad()
 def examine(problem: Problem, data: Recording) -> Judge:
     """Check the data, and fit the surrogate that suits them."""
-    problem.check_names(data.signals.states, data.signals.inputs)
+    signals = data.signals
+    problem.check_names(signals.states, signals.inputs, signals.disturbances)
     with threads_for(0):
+        if problem.acts_by_moves(signals.states, signals.disturbances):
+            return _OfMoves(problem, data)
         if not problem.knows_cost:
             return Judge(problem, data)
         if data.agents:

@@ -8,7 +8,7 @@ import torch
 from neuralq.checks.agreement import effect_on_value
 from neuralq.checks.check import Check, Finding
 from neuralq.checks.figures import logged_cost
-from neuralq.checks.rollouts import STRAYS, Bench, Runs, Subject
+from neuralq.checks.rollouts import STRAYS, Bench, Subject
 from neuralq.control.controller import Feedback
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
@@ -38,15 +38,13 @@ class LoopChecks:
             if not q.tied:  # a tied J is min H over the discount, which magnifies the errors of a small basis
                 finding.checks.append(check_agreement(ratio))
             finding.checks += [check for each in hearings for check in check_robustness(each, model.period)]
-            margins = [each.margins(model.period) for each in hearings]
-            for name in margins[0]:
-                worst = max if name == "peak_sensitivity" else min
-                finding.margins[name] = worst((each[name] for each in margins if each[name] is not None), default=None)  # type: ignore[type-var]
+            finding.margins = worst_margins(hearings, model.period)
         if runs is None and not any(check.failed for check in finding.checks):
             runs = self.bench.run(subject)
         if runs is not None:
             finding.cost = runs.cost
-            finding.checks += [*check_runs(runs, smooth), *self._check_cost(q, runs.cost)]
+            finding.checks += check_runs(runs.escaped, runs.swinging if smooth else None)
+            finding.checks += self._check_cost(q, runs.cost)
         if gain := q.gain():
             finding.supported_gains = self._supported(q, gain[0].cpu().double())
         return finding
@@ -95,6 +93,12 @@ class LoopChecks:
     @cached_property
     def _gains(self) -> "torch.Tensor | None":
         return self.designer.sibling_gains()
+
+
+def worst_margins(loops: list[Robustness], period: float) -> dict[str, float | None]:
+    margins = [each.margins(period) for each in loops]
+    figures = {name: [value for each in margins if (value := each[name]) is not None] for name in margins[0]}
+    return {name: (max if name == "peak_sensitivity" else min)(each, default=None) for name, each in figures.items()}
 
 
 def check_agreement(ratio: float) -> Check:
@@ -148,23 +152,25 @@ def check_robustness(loop: Robustness, period: float) -> list[Check]:
     return [doubt, stable, lost, peak]
 
 
-def check_runs(runs: Runs, smooth: bool) -> list[Check]:
+def check_runs(escaped: float, swinging: float | None) -> list[Check]:
     """With finitely many inputs, a controller holds a goal by switching among them."""
-    escaped = Check.at_most(
+    bounded = Check.at_most(
         "stays in bounds",
-        runs.escaped,
+        escaped,
         STRAYS,
-        f"On the surrogate, the plant runs away in {runs.escaped:.0%} of the runs from states that the log came back "
+        f"On the surrogate, the plant runs away in {escaped:.0%} of the runs from states that the log came back "
         "from. Widen the limits, or record more data around the goal and on the way to it.",
     )
-    swinging = Check.at_most(
+    if swinging is None:
+        return [bounded]
+    rests = Check.at_most(
         "comes to rest",
-        runs.swinging,
+        swinging,
         STRAYS,
-        f"On the surrogate, {runs.swinging:.0%} of the runs end in a lasting oscillation, as saturation or friction "
+        f"On the surrogate, {swinging:.0%} of the runs end in a lasting oscillation, as saturation or friction "
         "can cause. Charge more for the input, or record more data around the goal.",
     )
-    return [escaped, swinging][: 1 + smooth]
+    return [bounded, rests]
 
 
 def check_cost(cost: float, floor: float, idle: float, logged: float | None, best: float | None) -> list[Check]:

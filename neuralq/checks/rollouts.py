@@ -16,6 +16,7 @@ from neuralq.plants.rollout import Law, roll_out
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.design import Design, Designer
 from neuralq.surrogates.linear import LinearLaw, Loop
+from neuralq.surrogates.surrogate import Surrogate
 
 _RUNS = 8  # for each model
 _NOISY = 16  # groups of as many runs that give the cost
@@ -107,8 +108,11 @@ class Bench:
             float((escaped & back)[part].sum() / back[part].sum().clamp(min=1))
             for part in (slice(_NOISY), slice(_NOISY, None))
         )
-        swinging = float((self._swinging(torch.cat(quiet)) & ~escaped[_NOISY:]).double().mean()) if quiet else 0.0
-        return Runs(self._denoised(costs[known].mean()), swinging, lost, self._rests(x, kept, u[-1], escaped))
+        restless = 0.0
+        if quiet:
+            swings = swinging(torch.cat(quiet), n, stillness(model), designer.spread)
+            restless = float((swings & ~escaped[_NOISY:]).double().mean())
+        return Runs(self._denoised(costs[known].mean()), restless, lost, self._rests(x, kept, u[-1], escaped))
 
     def _starts(self, subject: Subject, kept: Tensor, groups: int) -> tuple[Tensor, Tensor]:
         """Some quiet runs begin at rest, as at switching on. With more outputs than inputs, few places allow that."""
@@ -198,22 +202,9 @@ class Bench:
         if cost_only:
             return weight < 0.03 or bool(escaped.double().mean() > 0.5)
         late, lately = quiet[-1][self.chunk // 2 :, ..., : self.n], torch.cat(quiet[-2:])
-        still = (late.amax(0) - late.amin(0) <= self._stillness).all(-1)
+        still = (late.amax(0) - late.amin(0) <= stillness(self.model)).all(-1)
         hunting = (lately.amax(0) - lately.amin(0) <= _WIDE / 2 * self.designer.spread).all(-1) & (len(quiet) >= 4)
         return bool((still | hunting | escaped[_NOISY:]).double().mean() > 1 - STRAYS)
-
-    def _swinging(self, signals: Tensor) -> Tensor:
-        """Which runs still go widely up and down in their last third, and no less than in the third before.
-
-        A dead zone or a coarse sensor keeps any controller hunting a little around an unstable goal, which is harmless.
-        """
-
-        def swing(part: Tensor) -> Tensor:
-            return (part - part.cummin(0).values).amax(0).minimum((part.cummax(0).values - part).amax(0))
-
-        _, before, last = map(swing, signals.tensor_split(3))
-        lasting = ((last > 0.8 * before)[..., : self.n] & (last[..., : self.n] > self._stillness)).any(-1)
-        return lasting & (last > _WIDE * self.designer.spread).any(-1)
 
     def _rests(self, x: Tensor, kept: Tensor, u: Tensor, escaped: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
         ends = [each[_NOISY][~escaped[_NOISY]] for each in (x, kept, u)]
@@ -280,12 +271,6 @@ class Bench:
         return (moved.abs().amax(0) > 0) & ~self.model.circles
 
     @cached_property
-    def _stillness(self) -> Tensor:
-        """A ripple within the sensor's noise cannot be seen."""
-        model = self.model
-        return _STILL * model.spread[: self.n] + 2 * (model.scatter.norm(dim=0) * model.sensed + model.sensor)
-
-    @cached_property
     def _came_back(self) -> Tensor:
         """Whether the log went on from each start to the cheaper half of its states, so that the way back exists."""
         rows = self.found.rows
@@ -293,3 +278,22 @@ class Bench:
         counts = cheap.cumsum(0)
         places, remaining = self.found.places, rows.remaining()[self.found.places]
         return counts[places + remaining] > counts[places + remaining // 2]
+
+
+def stillness(model: Surrogate) -> Tensor:
+    """A ripple within the sensor's noise cannot be seen."""
+    return _STILL * model.spread[: model.n] + 2 * (model.scatter.norm(dim=0) * model.sensed + model.sensor)
+
+
+def swinging(signals: Tensor, n: int, still: Tensor, spread: Tensor) -> Tensor:
+    """Which runs of (y, u) still go widely up and down in their last third, and no less than in the third before.
+
+    A dead zone or a coarse sensor keeps any controller hunting a little around an unstable goal, which is harmless.
+    """
+
+    def swing(part: Tensor) -> Tensor:
+        return (part - part.cummin(0).values).amax(0).minimum((part.cummax(0).values - part).amax(0))
+
+    _, before, last = map(swing, signals.tensor_split(3))
+    lasting = ((last > 0.8 * before)[..., :n] & (last[..., :n] > still)).any(-1)
+    return lasting & (last > _WIDE * spread).any(-1)

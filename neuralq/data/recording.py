@@ -4,8 +4,8 @@ import copy
 import math
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import numpy as np
@@ -33,15 +33,22 @@ class Signals:
         inputs: the names of the inputs.
         hold: each input was held until the next row; otherwise the rows sample a smooth input.
         partial: the measured signals are outputs, not the full state.
+        disturbances: signals that drive the plant and are measured, but are not ours to command. In a recording's
+            rows they follow the inputs.
     """
 
     states: Sequence[str]
     inputs: Sequence[str]
     hold: bool = True
     partial: bool = False
+    disturbances: Sequence[str] = field(default_factory=list)
+
+    @property
+    def driving(self) -> list[str]:
+        return [*self.inputs, *self.disturbances]
 
     def __post_init__(self) -> None:
-        names = [*self.states, *self.inputs]
+        names = [*self.states, *self.driving]
         if not self.states or not self.inputs:
             raise InputError("A recording needs at least one measured signal and one input. Name them.")
         for name in names:
@@ -96,6 +103,7 @@ class Recording:
         states: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
         inputs: Sequence[str] | None = None,
+        disturbances: Mapping[str, Any] | Sequence[str] = (),
         hold: bool = True,
         agents: bool = False,
     ) -> "Recording":
@@ -103,26 +111,31 @@ class Recording:
 
         Several trajectories are lists of such arrays, or arrays `[K, T, ·]`. With `agents`, that first
         dimension counts agents on one clock instead, and each learns its own Q-function.
-        Signals are called x1, x2, ... and u1, u2, ... (x or u if single) unless named.
+        Signals are called x1, x2, ... and u1, u2, ... (x or u if single) unless named. `disturbances` is a table
+        of name to values `[T]`; or the names of the last columns of `u`.
         """
         check_source(time, period, states, outputs)
         several = not agents and (x.ndim == 3 if hasattr(x, "ndim") else np.ndim(x[0]) == 2)
         xs, us = ([_matrix(each) for each in (array if several else [array])] for array in (x, u))
+        disturbances = [disturbances] if isinstance(disturbances, str) else disturbances
+        for name, values in disturbances.items() if isinstance(disturbances, Mapping) else ():
+            us = _with_column(us, list(values) if several else [values], name)
         own_clocks = several and time is not None and np.ndim(time[0]) == 1
         times = time if own_clocks else [time] * len(xs)
         if not len(xs) == len(us) == len(times):
             raise InputError(f"There are {len(xs)} trajectories of x, {len(us)} of u and {len(times)} of time.")
         signals = Signals(
             list(states or outputs or numbered("x", xs[0].shape[-1])),
-            list(inputs or numbered("u", us[0].shape[-1])),
+            list(inputs or numbered("u", us[0].shape[-1] - len(disturbances))),
             hold,
-            partial=outputs is not None,
+            outputs is not None,
+            list(disturbances),
         )
         stamps = []
         for each_x, each_u, each_time in zip(xs, us, times, strict=True):
             rows = each_x.shape[:-1]
             stamps.append(np.arange(rows[-1]) * float(period or 0) if time is None else _matrix(each_time).ravel())
-            wanted = ((*rows, len(signals.states)), (*rows, len(signals.inputs)), rows[-1:])
+            wanted = ((*rows, len(signals.states)), (*rows, len(signals.driving)), rows[-1:])
             if (each_x.shape, each_u.shape, stamps[-1].shape) != wanted or not rows[-1]:
                 raise InputError(
                     f"x, u and time have shapes {each_x.shape}, {each_u.shape} and {stamps[-1].shape}, but need "
@@ -247,6 +260,13 @@ def _facts(rows: Rows) -> dict[str, Any]:
         "high": flat.amax(0),
         "agents": tuple(rows.states.shape[:-2]),
     }
+
+
+def _with_column(tables: list[np.ndarray], columns: list[Any], name: str) -> list[np.ndarray]:
+    try:
+        return [np.concatenate([table, _matrix(each)], -1) for table, each in zip(tables, columns, strict=True)]
+    except ValueError:
+        raise InputError(f"The disturbance {name} needs one number for each row of u.") from None
 
 
 def _matrix(values: Any) -> np.ndarray:

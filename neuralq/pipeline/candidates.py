@@ -57,12 +57,20 @@ class Study:
         self.judge, self.method, self.reporter, self.device, self.resume = judge, method, reporter, device, resume
         self.data, self.designer, self.candidates = judge.data, judge.designer, list[Candidate]()
         self.untrained: QFunction | None = None  # of a Q-function that was learned in a batch
-        self.rehearses = method.rehearse is not False and self.designer is not None
+        self.rehearses = method.rehearse is not False and self.can_rehearse
         if method.rehearse and not self.rehearses and not judge.objects:
             raise InputError(
                 "Only one plant with a known cost can be rehearsed, and not a finite chain, whose table is its own "
                 "model. Leave rehearse out."
             )
+
+    @property
+    def can_rehearse(self) -> bool:
+        return self.designer is not None
+
+    def unlearned(self) -> Candidate:
+        """What stands in a result where the data allow no learning."""
+        return self.record(LinearQ(self.judge.domain, self.data), "log")
 
     def first_choice(self) -> QFunction:
         """The kind that suits the log, untrained."""

@@ -15,10 +15,10 @@ from neuralq.data.recording import Recording
 from neuralq.data.regression import thin
 from neuralq.errors import Rejected
 from neuralq.pipeline.candidates import Candidate, MakeQ, Study
+from neuralq.pipeline.moves import study_for
 from neuralq.pipeline.result import Result
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.linear import LinearQ
 from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Callback, Reporter, State
 from neuralq.solvers.solver import Solver, Task
@@ -122,17 +122,18 @@ def fit_each(
         judge = judges[id(entry.problem)] = judges.get(id(entry.problem)) or examine(entry.problem, data)
         own = replace(method, seed=entry.seed)
         studies.append(
-            Study(judge, own, Reporter(entry.callbacks, judge.data), torch.device(device) if device else None)
+            study_for(judge, own, Reporter(entry.callbacks, judge.data), torch.device(device) if device else None)
         )
         with seeded(entry.seed):
-            qs.append(entry.given or (entry.make_q(entry.problem, judge.data) if entry.make_q else None))
+            make_q = None if judge.objects else entry.make_q
+            qs.append(entry.given or (make_q(entry.problem, judge.data) if make_q else None))
     together = len(entries) > 1 and _learn_together(studies, qs, entries, method, resume)
     results = []
     for entry, study, q, original in zip(entries, studies, qs, originals, strict=True):
         study.resume, study.reporter.resumable = (resume, True) if len(entries) == 1 else (None, False)
         with seeded(entry.seed):
             if study.judge.objects:
-                study.candidates.append(study.record(q or LinearQ(study.judge.domain, study.data), "log"))
+                study.candidates.append(study.record(q, "log") if q and not q.is_solved else study.unlearned())
             elif q is None:
                 study.try_all_kinds()
             else:

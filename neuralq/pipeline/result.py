@@ -12,6 +12,7 @@ from neuralq.checks.figures import interval, logged_cost, region
 from neuralq.checks.judges import DATA_CHECKS, LOOP_CHECKS, Judge
 from neuralq.data.regression import thin
 from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.surrogates.chain import Chain
 from neuralq.surrogates.sums import steps_of
 from neuralq.surrogates.surrogate import Surrogate
@@ -74,9 +75,11 @@ class Result:
         if not result.reasons and not finding.passed:
             result.reasons.append(_UNCHECKED)
         result.region, result.policy_spread = region(judge.domain, data), finding.policy_spread
+        result.predicted_cost, result.predictor_cost = finding.cost, finding.cost if judge.surrogate else None
+        if isinstance(judge.domain, MoveDomain):  # the log holds no set points, and a gain on moves is no K
+            return result
         places = steps_of(data.excerpt())
         result.logged_cost = logged_cost(judge.domain, data.excerpt(), places[thin(len(places), 4096)])
-        result.predicted_cost, result.predictor_cost = finding.cost, finding.cost if judge.surrogate else None
         if gain := q.gain():
             result.gain, result.offset = (each.cpu().numpy() for each in gain)
             if finding.supported_gains is not None:
@@ -96,4 +99,6 @@ class Result:
                 value = value.tolist() if np.isfinite(value).all() else None
             if value is not None and (not isinstance(value, float) or math.isfinite(value)):
                 summary[name] = value
-        return summary | {"states": self.q.names, "inputs": list(self.q.domain.signals.inputs)}
+        signals = self.q.domain.signals
+        names = {"track": list(self.q.problem.track), "disturbances": list(signals.disturbances)}
+        return summary | {"states": self.q.names, "inputs": list(signals.inputs)} | {k: v for k, v in names.items() if v}

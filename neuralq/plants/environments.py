@@ -54,10 +54,7 @@ class Simulated:
 
     def __init__(self, plant: Plant, period: float | None = None, episode_steps: int = 200) -> None:
         self.plant, self.period, self.episode_steps = plant, period or plant.period, episode_steps
-        self.signals, self.bounds = (
-            Signals(list(plant.states), list(plant.inputs), partial=plant.partial),
-            input_bounds(plant).numpy(),
-        )
+        self.signals, self.bounds = plant.named(), input_bounds(plant).numpy()
 
     @torch.no_grad()
     def run(

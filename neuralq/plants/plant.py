@@ -5,12 +5,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from neuralq.data.recording import Signals
+from neuralq.errors import InputError
+
 
 class Plant:
     """dx/dt = f(x, u) (1). Subclass it, name the signals, and write `__call__` on batched float64 tensors.
 
     Attributes:
         states, inputs: the names of the signals.
+        disturbances: those of the inputs, listed last, that are measured but are not ours to command.
         period: a time between rows that suits the plant.
         start: trajectories begin uniformly within ± this of zero. Override `initial` for anything else.
         limits: input name to (lowest, highest): where the actuator saturates.
@@ -20,6 +24,7 @@ class Plant:
 
     states: Sequence[str]
     inputs: Sequence[str]
+    disturbances: Sequence[str] = ()
     period: float = 0.05
     start: Sequence[float] | float = 1.0
     limits: Mapping[str, Sequence[float]] = {}
@@ -29,6 +34,13 @@ class Plant:
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def named(self, hold: bool = True) -> Signals:
+        """The signals of a recording of it."""
+        m = len(self.inputs) - len(self.disturbances)
+        if list(self.inputs[m:]) != list(self.disturbances):
+            raise InputError(f"A plant's disturbances must be the last of its inputs, {', '.join(self.inputs)}.")
+        return Signals(list(self.states), list(self.inputs[:m]), hold, self.partial, list(self.disturbances))
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
         draws = torch.rand(count, len(self.states), generator=generator, dtype=torch.float64)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchdiffeq import odeint
 
 from neuralq import limits
-from neuralq.data.recording import Recording, Signals
+from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 from neuralq.plants.excitation import Excitation, RandomSteps
@@ -77,7 +77,7 @@ def simulate(
     # Nothing here needs cleaning, and a state that is seldom visited is no bad reading.
     place = torch.arange(states.shape[1]).repeat(len(states))
     rows = Rows(period * place.double(), states.flatten(0, 1).cpu(), inputs.flatten(0, 1).cpu(), place == 0, place)
-    return Recording(Signals(list(plant.states), list(plant.inputs), hold, plant.partial), [[rows]])
+    return Recording(plant.named(hold), [[rows]])
 
 
 def input_bounds(plant: Plant) -> Tensor:

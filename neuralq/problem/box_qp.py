@@ -44,7 +44,7 @@ def minimise(slope: Tensor, curvature: Tensor, lower: Tensor | None, upper: Tens
     # In the plane, one violated bound is active at the optimum, and two exact line searches find it.
     def best(i: int, other: Tensor) -> Tensor:
         step = -(slope[..., i] + curvature[..., i, 1 - i] * other) / curvature[..., i, i]
-        return step.clamp(lower[i], upper[i])
+        return step.clamp(lower[..., i], upper[..., i])
 
     second = best(1, clipped[..., 0])
     return torch.stack([best(0, second), second], -1)

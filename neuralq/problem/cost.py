@@ -50,6 +50,10 @@ class Cost(nn.Module):
         goal = self.goal[: len(self.states)]
         return torch.where(self.is_angle, goal + wrap(measured - goal), measured)
 
+    def named(self, x: Tensor) -> tuple[list[str], Tensor]:
+        """The signals that a formula in the state may use."""
+        return self.states, self.near_goal(x[..., : len(self.states)])
+
     def weight(self, x: Tensor) -> Tensor:
         """The state weighting of the losses."""
         if self.weighting is None:
@@ -92,7 +96,11 @@ class Cost(nn.Module):
             return self.formula(self.states + self.inputs, torch.cat([x, u], -1))
         if not callable(self.problem.cost):
             return x.new_zeros(shape)
-        c = self.problem.cost(x.reshape(-1, x.shape[-1]), u.reshape(-1, u.shape[-1]))
+        return self._called(x, u)
+
+    def _called(self, *signals: Tensor) -> Tensor:
+        assert callable(self.problem.cost)
+        shape, c = signals[0].shape[:-1], self.problem.cost(*(each.reshape(-1, each.shape[-1]) for each in signals))
         if not isinstance(c, Tensor) or c.numel() != math.prod(shape):
             raise InputError(
                 "The cost function must take tensors x[rows, n] and u[rows, m] and return a tensor of one "

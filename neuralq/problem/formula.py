@@ -18,6 +18,7 @@ _UNARY = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "
 _UNARY += ["sqrt", "abs", "sign"]
 # The fewest and the most arguments of each function.
 _ARITY = dict.fromkeys([*_UNARY, "wrap"], (1, 1)) | {"atan2": (2, 2), "min": (2, 99), "max": (2, 99)}
+_OF_SIGNALS = ("setpoint", "rate")  # these take a name, and give another signal
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -35,7 +36,10 @@ def wrap(angle: "Tensor") -> "Tensor":
 
 
 class Formula:
-    """A formula of numbers, names, `+ - * / **`, `pi`, `wrap` and the elementary functions."""
+    """A formula of numbers, names, `+ - * / **`, `pi`, `wrap` and the elementary functions.
+
+    `setpoint(y)` and `rate(u)` count as names.
+    """
 
     def __init__(self, text: str) -> None:
         if len(text) > limits.FORMULA_CHARACTERS:
@@ -53,13 +57,23 @@ class Formula:
             cause = getattr(error, "msg", "it is nested too deeply")
             raise self._refusal(f"cannot be read: {cause}. Write it like x**2 + 0.1*u**2") from None
         self._check(self._tree, depth=0)
+        if self.uses_memory:
+            self._tree = _AsNames().visit(self._tree)
+
+    @property
+    def uses_memory(self) -> bool:
+        """Whether it holds a set point or a rate, which no single row gives."""
+        return any("(" in name for name in self.names)
 
     def require(self, names: Sequence[str]) -> None:
         """Refuse a formula that uses a name other than `names`."""
+        signals = [name for name in names if not name.startswith(tuple(f"{each}(" for each in _OF_SIGNALS))]
         unknown = self.names - {_identifier(name) for name in names} - {"pi"}
+        if stray := sorted(name for name in unknown if name.startswith("setpoint(")):
+            raise self._refusal(f"uses {stray[0]}, but that signal is not tracked. List it in track")
         if unknown:
             raise self._refusal(
-                f"uses {', '.join(sorted(unknown))}, but the signals are {', '.join(names)}. "
+                f"uses {', '.join(sorted(unknown))}, but the signals are {', '.join(signals)}. "
                 'Correct the name, or name a column with a table such as { torque = "Torque (Nm)" }'
             )
 
@@ -92,6 +106,10 @@ class Formula:
                 operands = [node.left, node.right]
             case ast.UnaryOp() if type(node.op) in _OPERATORS:
                 operands = [node.operand]
+            case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _OF_SIGNALS:
+                if len(node.args) != 1 or not isinstance(node.args[0], ast.Name):
+                    raise self._refusal(f"gives {name} something other than a signal's name. Write it like {name}(y)")
+                self.names.add(f"{name}({node.args[0].id})")
             case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _ARITY:
                 if not _ARITY[name][0] <= len(node.args) <= _ARITY[name][1]:
                     raise self._refusal(f"gives {name} {len(node.args)} arguments. Give it {_ARITY[name][0]}")
@@ -99,7 +117,7 @@ class Formula:
             case _:
                 raise self._refusal(
                     f"holds {(ast.get_source_segment(self.text, node) or '')[:40]!r}, which is not arithmetic. "
-                    f"Use numbers, names, + - * / **, pi and {', '.join(_ARITY)}"
+                    f"Use numbers, names, + - * / **, pi and {', '.join([*_ARITY, *_OF_SIGNALS])}"
                 )
         for operand in operands:
             self._check(operand, depth + 1)
@@ -107,6 +125,14 @@ class Formula:
     def _refusal(self, complaint: str) -> InputError:
         shown = self.text if len(self.text) < 80 else self.text[:77] + "..."
         return InputError(f"The formula {shown!r} {complaint}.")
+
+
+class _AsNames(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(func=ast.Name(id=name), args=[ast.Name(id=signal)]) if name in _OF_SIGNALS:
+                return ast.Name(f"{name}({signal})", ast.Load())
+        return self.generic_visit(node)
 
 
 def _identifier(name: str) -> str:

@@ -19,11 +19,15 @@ class Problem:
     Args:
         cost: c, as a formula in the recording's names or as a function of batched tensors `(x, u)`.
             It is any function of the state plus terms linear and strictly convex quadratic in the
-            input; with `choices`, any function. Left out, with no `Q`, the recording's own costs serve.
+            input; with `choices`, any function. Left out, with no `Q`, the recording's own costs serve,
+            or with `track` one is chosen. A formula may hold `setpoint(y)`, `rate(u)` and `rate(y)`.
         Q, R: in place of `cost`, c = x'Qx + u'Ru.
-        discount: γ, per unit of the recording's time. 0 is total cost (36).
+        discount: γ, per unit of the recording's time. 0 is total cost (36). With `track` it may be left out.
         angles: the states that are angles, in radians.
-        limits: input name to (lowest, highest).
+        track: the measured signals that follow set points given at run time, with no offset under a constant load.
+        limits: name to (lowest, highest). Hard on an input; on a measured signal, kept whenever the plant allows.
+        rates: input name to its largest change per unit of time.
+        peak_sensitivity: the most by which the loop may magnify a disturbance. A chosen cost aims at 1.6.
         choices: input name to the finitely many values that it may take.
         weight: a formula in the state that weights the losses (section V of the paper).
         rho: ϱ in (36). Under total cost H = J/ϱ + c + dJ/dt; it changes neither J nor the policy.
@@ -31,17 +35,23 @@ class Problem:
 
     cost: str | Callable[..., Any] | None = None
     _: KW_ONLY
-    discount: float
+    discount: float = math.nan
     Q: Any = None
     R: Any = None
     angles: Sequence[str] = ()
+    track: Sequence[str] = ()
     limits: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    rates: Mapping[str, float] = field(default_factory=dict)
+    peak_sensitivity: float | None = None
     choices: Mapping[str, Sequence[float]] = field(default_factory=dict)
     weight: str | None = None
     rho: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.discount < math.inf:
+        object.__setattr__(self, "discount", math.nan if self.discount is None else float(self.discount))
+        if math.isnan(self.discount) and not self.track:
+            raise InputError("The problem needs a discount: a rate per unit of time, or 0 for total cost.")
+        if self.discount < 0 or self.discount == math.inf:
             raise InputError(f"The discount is {self.discount}. Give a rate per unit of time, or 0 for total cost.")
         if not 0 < self.rho < math.inf:
             raise InputError(f"rho is {self.rho}. Give a positive time.")
@@ -54,37 +64,69 @@ class Problem:
             object.__setattr__(self, "Q", _square("Q", self.Q))
             object.__setattr__(self, "R", _square("R", self.R))
         # Plain lists and floats, so that a problem is saved as JSON.
-        object.__setattr__(self, "discount", float(self.discount))
-        object.__setattr__(self, "angles", [self.angles] if isinstance(self.angles, str) else list(self.angles))
+        for key in ("angles", "track"):
+            object.__setattr__(self, key, [names] if isinstance(names := getattr(self, key), str) else list(names))
+        object.__setattr__(self, "rates", {name: float(rate) for name, rate in self.rates.items()})
+        if self.peak_sensitivity is not None:
+            object.__setattr__(self, "peak_sensitivity", float(self.peak_sensitivity))
         for key in ("limits", "choices"):
             table = {name: [float(value) for value in values] for name, values in getattr(self, key).items()}
             object.__setattr__(self, key, table)
         self._check_input_set()
+        self._check_tracking()
 
     @property
     def knows_cost(self) -> bool:
         """False where the cost is known only by the samples in a recording."""
+        return self.states_cost or bool(self.track)
+
+    @property
+    def states_cost(self) -> bool:
         return self.cost is not None or self.Q is not None
+
+    def acts_by_moves(self, states: Sequence[str], disturbances: Sequence[str]) -> bool:
+        """Whether the controller must remember its input and estimate the loads, and so chooses the input's change."""
+        by_cost = isinstance(self.cost, str) and Formula(self.cost).uses_memory
+        guarded = any(name in states for name in self.limits)
+        return bool(self.track or self.rates or self.peak_sensitivity or disturbances or guarded or by_cost)
+
+    def arguments(self, states: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        """The names that a formula for the cost may use."""
+        setpoints, rates = (f"setpoint({name})" for name in self.track), (f"rate({name})" for name in [*states, *inputs])
+        return [*states, *inputs, *setpoints, *rates]
 
     @property
     def value_rate(self) -> float:
         """λ in min H = λJ: the discount (6), or 1/ϱ for total cost (36)."""
         return self.discount or 1 / self.rho
 
-    def check_names(self, states: Sequence[str], inputs: Sequence[str]) -> None:
+    def check_names(self, states: Sequence[str], inputs: Sequence[str], disturbances: Sequence[str] = ()) -> None:
         """Refuse a problem that does not fit these signals."""
         if isinstance(self.cost, str):
-            Formula(self.cost).require([*states, *inputs])
+            Formula(self.cost).require(self.arguments(states, inputs))
         if self.weight is not None:
             Formula(self.weight).require(states)
         for key, kind, known in [
             ("angles", "states", states),
-            ("limits", "inputs", inputs),
+            ("track", "measured signals", states),
+            ("limits", "inputs and measured signals", [*inputs, *states]),
+            ("rates", "inputs", inputs),
             ("choices", "inputs", inputs),
         ]:
             for name in getattr(self, key):
                 if name not in known:
                     raise InputError(f"{key} names {name!r}, but the {kind} are {', '.join(known)}. Correct it.")
+        if len(self.track) > len(inputs):
+            raise InputError(
+                f"track names {len(self.track)} signals, but {', '.join(inputs)} can hold only {len(inputs)} at "
+                "set points of their own. Track fewer, and keep the others in range with limits."
+            )
+        if self.acts_by_moves(states, disturbances) and (self.choices or not self.knows_cost):
+            raise InputError(
+                "Set points, rates, disturbances, peak_sensitivity and limits on measured signals need "
+                + ("inputs that can take any value. Give limits in place of choices." if self.choices else "")
+                + ("" if self.choices else "a cost that is known. Give a cost, or name what to track.")
+            )
         if self.choices and len(self.choices) != len(inputs):
             raise InputError(f"choices must list the values of every input: {', '.join(inputs)}.")
         for key, matrix, names in [("Q", self.Q, states), ("R", self.R, inputs)]:
@@ -104,6 +146,18 @@ class Problem:
                 raise InputError(f"The choices of {name} are {values}. Give two or more different finite values.")
         if math.prod(map(len, self.choices.values())) > size_limits.CHOICES:
             raise InputError(f"The choices make over {size_limits.CHOICES:,} combinations. Use limits instead.")
+
+    def _check_tracking(self) -> None:
+        if len(set(self.track)) < len(self.track):
+            raise InputError(f"track is {self.track}. Name each signal once.")
+        for name, rate in self.rates.items():
+            if not rate > 0:
+                raise InputError(f"The rate of {name} is {rate}. Give its largest change per unit of time, above 0.")
+        if self.peak_sensitivity is not None and not 1 < self.peak_sensitivity < math.inf:
+            raise InputError(
+                f"peak_sensitivity is {self.peak_sensitivity}, but every loop has one above 1. "
+                "Give 1.2 for a very robust loop, up to about 2 for a bold one."
+            )
 
 
 def _square(name: str, values: Any) -> list[list[float]]:

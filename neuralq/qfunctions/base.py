@@ -11,6 +11,7 @@ from neuralq.memory.history import History
 from neuralq.problem.minimiser import Dependence
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.move_domain import domain_for
 
 if TYPE_CHECKING:
     from neuralq.control.controller import Controller
@@ -29,9 +30,11 @@ class QFunction(nn.Module):
 
     Methods take batched tensors in physical units, with the signals in the recording's order. Where
     only outputs are measured, x also holds what the controller remembers: `q.names` lists its entries.
+    With set points, rates, disturbances or limits on measured signals, u is the input's change since the last row.
 
     Attributes:
         is_quadratic: whether it is a linear plant's, and so solved as if the input had no limits.
+        is_solved: whether its weights come from the surrogate, and cannot be trained.
         tied: whether J is min H / λ, with no weights of its own.
         learning_rate, least_steps: what minibatches need of it; the latter where no limit hides an error.
         sinking: as for a basis.
@@ -39,6 +42,7 @@ class QFunction(nn.Module):
     """
 
     is_quadratic = False
+    is_solved = False
     tied = False
     learning_rate, least_steps = 1e-2, 4000
     sinking: float | None = 0.0
@@ -57,7 +61,7 @@ class QFunction(nn.Module):
         elif data is None:
             raise InputError(f"A Q-function takes its scales from data. Call {type(self).__name__}(problem, data).")
         else:
-            self.domain = Domain.from_data(problem, data, history=history, scale_inputs=scale_inputs)
+            self.domain = domain_for(problem, data, history, scale_inputs)
 
     @property
     def problem(self) -> Problem:
@@ -78,7 +82,7 @@ class QFunction(nn.Module):
 
     def policy(self, x: Tensor) -> Tensor:
         """The input that minimises H(x, ·) over the input set (11)."""
-        return _like(self.dependence(self._checked(x, self.names)).policy(), x)
+        return _like(self.action(self._checked(x, self.names)), x)
 
     def costate(self, x: Tensor) -> Tensor:
         """∇J(x), the costate of Pontryagin's Minimum Principle."""
@@ -124,6 +128,9 @@ class QFunction(nn.Module):
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
         """What the Bellman residual is made of."""
         raise NotImplementedError
+
+    def action(self, x: Tensor, limited: bool = True) -> Tensor:
+        return self.domain.policy(self.dependence, x, limited)
 
     def value_of(self, x: Tensor) -> Tensor:
         raise NotImplementedError

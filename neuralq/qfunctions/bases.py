@@ -312,8 +312,7 @@ class Formulas(Basis):
         self.formulas = [Formula(text) for text in ["1", *state_terms, *input_terms]]
 
     def raw(self, x: Tensor, domain: Domain) -> Tensor:
-        names = domain.signals.states
-        measured = domain.cost.near_goal(x[..., : len(names)])
+        names, measured = domain.cost.named(x)
         return torch.stack([formula(names, measured) for formula in self.formulas], -1)
 
     def parts(self, size: int) -> tuple[slice, slice, slice]:
@@ -322,7 +321,7 @@ class Formulas(Basis):
 
     def calibrate(self, x: Tensor, domain: Domain) -> None:
         for formula in self.formulas:
-            formula.require(domain.signals.states)
+            formula.require(domain.cost.named(x[:1])[0])
         if not self.raw(x, domain).isfinite().all():
             raise InputError("A term of the basis is not finite on the data. Correct it.")
 

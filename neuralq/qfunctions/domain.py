@@ -129,6 +129,25 @@ class Domain(nn.Module):
             return FiniteDependence(self.cost, self.inputs, x, F, S)
         return BoxDependence(self.cost, self.inputs, x, F, S, None if convex else self.least_curvature)
 
+    @property
+    def actions(self) -> list[str]:
+        """The names of what the policy chooses."""
+        return list(self.signals.inputs)
+
+    @property
+    def usual_disturbance(self) -> Tensor:
+        return self.low[:0]
+
+    def policy(self, dependence: Callable[[Tensor], Dependence], x: Tensor, limited: bool = True) -> Tensor:
+        return dependence(x).policy(limited)
+
+    def input_for(self, x: Tensor, action: Tensor, limited: bool = True) -> Tensor:
+        return action
+
+    def holding(self, y: Tensor) -> Tensor:
+        """The input that holds a measurement still."""
+        return (self.cost.near_goal(y) @ self.rest[1:] + self.rest[0]).clamp(self.inputs.lower, self.inputs.upper)
+
     def steadied(self, dependence: Dependence, value: Callable[[], Tensor]) -> Dependence:
         """With the least curvature that learning has set near the goal. `value` gives J."""
         if len(self.steadying) and isinstance(dependence, BoxDependence):
@@ -158,21 +177,25 @@ class Domain(nn.Module):
         return Steps(rows, known, self.problem.discount, self.signals.hold, self.period)
 
     def require_match(self, data: Recording) -> None:
-        mine, theirs = self.signals, data.signals
-        if ([*mine.states], [*mine.inputs], mine.hold) != ([*theirs.states], [*theirs.inputs], theirs.hold):
+        self._require_signals(data.signals, data.period)
+
+    def _require_signals(self, theirs: Signals, period: float) -> None:
+        mine = self.signals
+        if ([*mine.states], mine.driving, mine.hold) != ([*theirs.states], theirs.driving, theirs.hold):
             raise InputError(f"The Q-function is for {mine}, but the recording has {theirs}. Name them alike.")
-        if (mine.hold or self.memory.depth) and not math.isclose(self.period, data.period, rel_tol=0.1):
+        if (mine.hold or self.memory.depth) and not math.isclose(self.period, period, rel_tol=0.1):
             raise InputError(
-                f"The Q-function is for a period of {self.period:.4g}, but the recording's is {data.period:.4g}. "
+                f"The Q-function is for a period of {self.period:.4g}, but the recording's is {period:.4g}. "
                 "Record at the same period."
             )
 
     def covers(self, x: Tensor) -> Tensor:
         """Whether the data reached these states: within their range, and near some of them."""
-        measured = self.cost.near_goal(x[..., : len(self.low)])
-        margin = 0.02 * (self.high - self.low)
-        in_range = ((measured >= self.low - margin) & (measured <= self.high + margin)).all(-1)
-        return in_range & (self._landmark_distance(x) <= self.cover)
+        return self.in_range(x[..., : len(self.low)]) & (self._landmark_distance(x) <= self.cover)
+
+    def in_range(self, y: Tensor) -> Tensor:
+        measured, margin = self.cost.near_goal(y), 0.02 * (self.high - self.low)
+        return ((measured >= self.low - margin) & (measured <= self.high + margin)).all(-1)
 
     def widen(self, data: Recording) -> None:
         """Take the region covered, and the bounds on J, from this recording. The scales stay."""

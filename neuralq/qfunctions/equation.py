@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @torch.no_grad()
 def policy_equation(q: "LinearQ", digits: int) -> str:
-    domain, inputs = q.domain, q.domain.signals.inputs
+    domain, inputs = q.domain, q.domain.actions
     x = _sample(q)
     names, columns, footnote = q.basis.written(x, domain, q.gain_part)
     columns = columns.double().cpu()

@@ -12,15 +12,18 @@ from neuralq.errors import InputError
 from neuralq.memory.history import History
 from neuralq.memory.memory import Memory
 from neuralq.memory.observer import Observer
+from neuralq.memory.tracking import Tracking
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF, Basis, Formulas, Indicators, Polynomial
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.qfunctions.move_domain import MoveDomain
+from neuralq.qfunctions.quadratics import Quadratics
 
 _BASES: dict[str, type[Basis]] = {each.__name__: each for each in (Polynomial, RBF, Indicators, Formulas)}
-_MEMORIES: dict[str, type[Memory]] = {"History": History, "Observer": Observer}
+_MEMORIES: dict[str, type[Memory]] = {"History": History, "Observer": Observer, "Tracking": Tracking}
 _DESCRIPTION = "description"
 
 
@@ -64,6 +67,8 @@ def rebuild(
     q: QFunction
     if settings["name"] == "MLP":
         q = MLP(domain, trunk=module, layers=settings["layers"])
+    elif settings["name"] == "Quadratics" and isinstance(domain, MoveDomain):
+        adopt_buffers(q := Quadratics(domain), "", tensors)
     else:
         q = LinearQ(domain, basis=module if is_custom else _BASES[basis.pop("name")](**basis), tied=settings["tied"])
         adopt_buffers(q.basis, "basis.", tensors)
@@ -87,7 +92,10 @@ def _domain(description: dict[str, Any], cost: Callable[..., Tensor] | None) -> 
         )
     signals, settings = Signals(**description.pop("signals")), description.pop("memory")
     memory = _MEMORIES[settings.pop("name")](**settings)
-    return Domain(Problem(**problem | ({"cost": cost} if cost else {})), signals, memory=memory, **description)
+    problem = Problem(**problem | ({"cost": cost} if cost else {}))
+    if isinstance(memory, Tracking):
+        return MoveDomain(problem, signals, memory=memory, **description)
+    return Domain(problem, signals, memory=memory, **description)
 
 
 def adopt_buffers(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> None:

@@ -122,7 +122,7 @@ class Designer:
             correction = torch.eye(size, dtype=A.dtype) - gain @ torch.eye(self.n, size, dtype=A.dtype)
             feedback = whole.best[:, 1:]
             onward = A + B @ feedback
-            law = LinearLaw(onward @ correction, onward @ gain, feedback @ correction, feedback @ gain)
+            law = LinearLaw(onward @ correction, onward @ gain, feedback @ correction, feedback @ gain, plant.spread[:size])
             if law.A.isfinite().all():
                 trials.append((self.jury.hear(law), error, gain))
                 if upset == _UPSETS[0] and trials[0][0].is_sound and trials[0][0].peak < 2:
@@ -302,12 +302,9 @@ class Designer:
         costly = whole.value[1:, 1:] * scale * scale[:, None]
         # Every measurement must be predicted, whether or not it is charged for.
         costly[:n, :n] += 1e-2 * costly[:n, :n].trace() / n * torch.eye(n) + 1e-300
-        left, right = _root(costly), _root(error / scale / scale[:, None])
-        U, weights, V = torch.linalg.svd(left.T @ right)
-        most = int((weights > 1e-9 * weights[0]).sum())
-        for order in sorted({min(order, most) for order in _ORDERS if order >= n} - {0}):
-            shrink = (left @ U[:, :order] / weights[:order].sqrt()).T / scale
-            expand = scale[:, None] * right @ V[:order].T / weights[:order].sqrt()
+        into, back = riccati.balance(costly, error / scale / scale[:, None])
+        for order in sorted({min(order, len(into)) for order in _ORDERS if order >= n} - {0}):
+            shrink, expand = into[:order] / scale, scale[:, None] * back[:, :order]
             C = expand[:n]
             G, H, drift = shrink @ A @ gain, shrink @ plant.B[0], shrink @ plant.drift[0]
             F, identity = shrink @ A @ expand - G @ C, torch.eye(order, dtype=A.dtype)
@@ -337,8 +334,3 @@ def nudges(memory: Memory, spread: Tensor, n: int) -> Tensor:
         0 * spread[:n], 0 * spread[n:], spread[:n] < 0
     )
     return 0.01 * torch.cat([spread[:n], at_rest.abs().clamp(min=1e-3 * float(spread.min()))])
-
-
-def _root(matrix: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(matrix)
-    return vectors * values.clamp(min=0).sqrt()

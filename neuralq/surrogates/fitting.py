@@ -98,7 +98,7 @@ class Fitter:
         self.negligible = 1e-7 if data.signals.hold else 1e-4
         self.variables: list[Tap] = []  # of the terms, after the measurements
         self.lay_out([])
-        self.probing = probe(rows, is_angle, model.offsets(rows.states), model.pace)
+        self.probing = probe(rows, is_angle, model.offsets(rows.states), model.pace, len(data.signals.inputs))
 
     def lay_out(self, taps: list[Tap]) -> None:
         model, n = self.model, self.n

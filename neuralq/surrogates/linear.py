@@ -49,7 +49,8 @@ class LinearPlant:
         shared = rows[0, n:] - self.intake @ top[0]
         size = self.A.shape[-1]
         # The hidden entries, from y, from the next y, and from the inputs and the noise.
-        hidden = resolvent(shared[:, n:size], torch.cat([shared[:, :n], self.intake, shared[:, size:]], 1), points)
+        drives = torch.cat([shared[:, :n], self.intake, shared[:, size:]], 1)
+        hidden = resolvent(shared[:, n:size], drives, points, self.spread[n:size])
         now, following, driven = hidden.split([n, n, m + n], -1)
         top, z = top.to(torch.complex128)[:, None], points[:, None, None]
         left = z * torch.eye(n) - top[..., :n] - top[..., n:size] @ (now + z * following)
@@ -58,12 +59,13 @@ class LinearPlant:
 
 @dataclass(frozen=True)
 class LinearLaw:
-    """A controller in departures from an operating point: u = Ck + Dy, and then k ← Ak + By."""
+    """A controller in departures from an operating point: u = Ck + Dy, and then k ← Ak + By. `scale` is k's."""
 
     A: Tensor
     B: Tensor
     C: Tensor
     D: Tensor
+    scale: Tensor
 
     @staticmethod
     def near(
@@ -73,10 +75,10 @@ class LinearLaw:
         n = len(y)
         slopes = secants(lambda each: torch.cat(step(each[:, :n], each[:, n:]), -1), torch.cat([y, kept]), nudges)
         m = len(slopes) - len(kept)
-        return LinearLaw(slopes[m:, n:], slopes[m:, :n], slopes[:m, n:], slopes[:m, :n])
+        return LinearLaw(slopes[m:, n:], slopes[m:, :n], slopes[:m, n:], slopes[:m, :n], nudges[n:])
 
     def response(self, points: Tensor) -> Tensor:
-        return self.D + self.C.to(torch.complex128) @ resolvent(self.A, self.B, points)
+        return self.D + self.C.to(torch.complex128) @ resolvent(self.A, self.B, points, self.scale)
 
 
 @dataclass(frozen=True)
@@ -100,11 +102,14 @@ class Loop:
         return matrix
 
     def growth(self, model: int = 0) -> float:
-        """Of the fastest mode, in each row. Negative where the loop is stable."""
-        matrix = self.matrix(model)
-        if not matrix.isfinite().all():
-            return math.inf
-        return math.log(np.abs(scipy.linalg.eigvals(matrix.numpy())).max() + 1e-300)
+        return growth_of(self.matrix(model))
+
+
+def growth_of(matrix: Tensor) -> float:
+    """Of the fastest mode, in each row. Negative where the loop is stable."""
+    if not matrix.isfinite().all():
+        return math.inf
+    return math.log(np.abs(scipy.linalg.eigvals(matrix.numpy())).max() + 1e-300)
 
 
 def sensitivity(plant: Tensor, law: Tensor, scale: Tensor) -> Tensor:
@@ -125,12 +130,15 @@ def secants(function: Callable[[Tensor], Tensor], point: Tensor, nudges: Tensor)
     return (up - down).mT / (2 * nudges)
 
 
-def resolvent(A: Tensor, B: Tensor, points: Tensor) -> Tensor:
-    """(zI - A)⁻¹B at each of the complex `points`, by one Schur form and back substitution."""
+def resolvent(A: Tensor, B: Tensor, points: Tensor, sizes: Tensor | None = None) -> Tensor:
+    """(zI - A)⁻¹B at each of the complex `points`, by one Schur form and back substitution.
+
+    `sizes` are those of the states. LAPACK's own balancing would take rounding errors in A for a sign of scale.
+    """
     if not len(A):
         return B.to(torch.complex128).expand(len(points), -1, -1)
-    balanced, _, _, scale, _ = scipy.linalg.lapack.dgebal(A.numpy(), scale=1)
-    triangle, turn = scipy.linalg.schur(balanced, "complex")
+    scale = np.ones(len(A)) if sizes is None else sizes.numpy()
+    triangle, turn = scipy.linalg.schur(A.numpy() * scale / scale[:, None], "complex")
     solution = np.repeat((turn.conj().T @ (B.numpy() / scale[:, None]))[..., None], len(points), -1)
     flat, z = solution.reshape(len(A), -1), np.tile(points.numpy(), B.shape[1])
     for i in reversed(range(len(A))):

@@ -40,8 +40,8 @@ class Probing:
     span: int
 
 
-def probe(rows: Rows, is_angle: Tensor, level: Tensor, pace: float) -> Probing:
-    """`level[rows, n]` are the measurements about their centre."""
+def probe(rows: Rows, is_angle: Tensor, level: Tensor, pace: float, commanded: int) -> Probing:
+    """`level[rows, n]` are the measurements about their centre. Nothing is asked of inputs beyond the `commanded`."""
     n, m = len(is_angle), rows.inputs.shape[1]
     lags = _affordable(rows, _LAGS)
     places = steps_of(rows, lags)
@@ -49,7 +49,7 @@ def probe(rows: Rows, is_angle: Tensor, level: Tensor, pace: float) -> Probing:
     past = with_constant(standardise(_past(rows, places, is_angle, level, lags)))
     u = standardise(rows.inputs[places])
     surprise = unexplained(past, u)
-    answered = torch.zeros(m, dtype=torch.bool)
+    answered = spared = torch.arange(m) >= commanded
     remaining = rows.remaining()[places]
     for power in range(math.ceil(math.log2(2 * pace + LONGEST_DEAD_TIME)) + 1):
         if (far := remaining >= 2**power).sum() < len(places) / 2 or answered.all():
@@ -57,8 +57,8 @@ def probe(rows: Rows, is_angle: Tensor, level: Tensor, pace: float) -> Probing:
         moved = unexplained(past[far], change(rows, places[far], 2**power, is_angle))
         products = surprise[far, :, None] * moved[:, None, :n]
         noise = (surprise[far].square().sum(0)[:, None] * moved.square().mean(0)).sqrt()
-        answered |= (products.sum(0).abs() > _SIGNIFICANT * noise).any(1)
-    surprises, band = answered & (surprise.square().mean(0) > _SURPRISING), _band(rows)
+        answered = answered | (products.sum(0).abs() > _SIGNIFICANT * noise).any(1)
+    surprises, band = answered & (surprise.square().mean(0) > _SURPRISING) | spared, _band(rows)
     span, own = max(1, min(round(1 / band), typical_length(rows) // 30)), torch.ones(m, dtype=u.dtype)
     if not surprises.all():
         own = _own_share(rows, is_angle, level, span).masked_fill(surprises, 1)

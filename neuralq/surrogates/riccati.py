@@ -93,6 +93,19 @@ def prediction_error(A: Tensor, C: Tensor, process: Tensor, sensor: Tensor) -> T
     return _double(A.mT, C.mT @ torch.linalg.solve(sensor, C), process)
 
 
+def balance(costly: Tensor, uncertain: Tensor) -> tuple[Tensor, Tensor]:
+    """Into and out of coordinates in which both matrices are one diagonal, largest first and none negligible."""
+
+    def root(matrix: Tensor) -> Tensor:
+        values, vectors = torch.linalg.eigh(matrix.nan_to_num(0, 0, 0))
+        return vectors * values.clamp(min=0).sqrt()
+
+    left, right = root(costly), root(uncertain)
+    U, weights, V = torch.linalg.svd(left.T @ right)
+    most = int((weights > 1e-9 * weights[0]).sum())
+    return (left @ U[:, :most] / weights[:most].sqrt()).T, right @ V[:most].T / weights[:most].sqrt()
+
+
 def _without_cross_terms(moves: Tensor, cost: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A, BR⁻¹B' and Q, once the input that costs least at each state is taken as zero."""
     size = moves.shape[-2]
@@ -108,7 +121,7 @@ def _double(A: Tensor, G: Tensor, H: Tensor, skipped: int = 0) -> Tensor:
     The first `skipped` entries are constants, whose own cost may add up for ever.
     """
     identity = torch.eye(A.shape[-1], dtype=A.dtype)
-    H = H.expand_as(A)
+    H, G = H.expand_as(A), G.expand_as(A)
     for _ in range(_DOUBLINGS):
         solved = torch.linalg.solve_ex(identity + G @ H, torch.cat([A, G], -1)).result
         onward, reached = solved.chunk(2, -1)

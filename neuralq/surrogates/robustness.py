@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from neuralq.data.regression import FOLDS
-from neuralq.surrogates.linear import LinearLaw, LinearPlant, Loop, frequencies, sensitivity
+from neuralq.surrogates.drift import slowest_known, without_drift
+from neuralq.surrogates.linear import LinearLaw, LinearPlant, Loop, frequencies, growth_of, sensitivity
 from neuralq.surrogates.surrogate import Surrogate
 
 # A loop is lost once 1 + L passes through zero, so its relative error must stay well below one: 2.5 standard errors.
@@ -158,8 +159,35 @@ class Robustness:
         return {"peak_sensitivity": self.peak, **least}
 
 
+class Integrating(Robustness):
+    """Of a law with integral action, to which a drift is a load like any other. The drift's own mode does not count."""
+
+    @cached_property
+    def _undrifted(self) -> float:
+        plant, law = self.jury.plant, self.law
+        A, B, C = without_drift(plant, self.jury.rows)
+        B, C = B / plant.spread[-B.shape[1] :], C * plant.spread[: plant.n, None]
+        return growth_of(torch.cat([torch.cat([A + B @ law.D @ C, B @ law.C], 1), torch.cat([law.B @ C, law.A], 1)]))
+
+    @property
+    def _is_clear(self) -> bool:
+        return self._undrifted < -slowest_known(self.jury.rows) / 4
+
+    @cached_property
+    def growth(self) -> float:
+        return self._undrifted if self._is_clear else super().growth
+
+    @cached_property
+    def lost(self) -> float:
+        return 0.0 if self._is_clear else super().lost
+
+
 def largest_gain(matrices: Tensor) -> Tensor:
-    return matrices[..., 0, 0].abs() if matrices.shape[-1] == 1 else torch.linalg.matrix_norm(matrices, 2)
+    if matrices.shape[-1] != 2:
+        return matrices[..., 0, 0].abs() if matrices.shape[-1] == 1 else torch.linalg.matrix_norm(matrices, 2)
+    a, b, c, d = matrices.flatten(-2).unbind(-1)
+    total, area = torch.linalg.vector_norm(matrices, dim=(-2, -1)).square(), 2 * (a * d - b * c).abs()
+    return ((total + area).sqrt() + (total - area).clamp(min=0).sqrt()) / 2
 
 
 def _where_zero(crossing: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ def mended(data: Recording, is_angle: Tensor, inputs: InputSet) -> Recording:
 
 def _clipped(data: Recording, is_angle: Tensor, inputs: InputSet) -> Recording:
     """A log may also go beyond the limits because they are meant only for the controller. The fit tells which."""
-    rows, hold, names = data.excerpt(), data.signals.hold, data.signals.inputs
+    rows, hold, names = data.excerpt(), data.signals.hold, data.signals.driving
     screen = Screen.over(rows, is_angle, data.signals.partial)
     places, within = screen.places(rows), rows.inputs.clamp(inputs.lower, inputs.upper)
     beyond = (within - rows.inputs).abs().amax(0) > 1e-6 * rows.inputs.std(0)

@@ -60,7 +60,8 @@ class Surrogate(SampledPlant, nn.Module):
     def __init__(self, signals: Signals, period: float, pace: float, rows: int) -> None:
         nn.Module.__init__(self)
         self.signals, self.period, self.pace, self.rows = signals, period, pace, rows
-        self.states, self.inputs, self.partial = list(signals.states), list(signals.inputs), signals.partial
+        self.states, self.inputs, self.partial = list(signals.states), signals.driving, signals.partial
+        self.disturbances = list(signals.disturbances)
         self.terms = Terms()
         for name in Surrogate.__annotations__:
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
@@ -140,7 +141,7 @@ class Surrogate(SampledPlant, nn.Module):
     def _step_scale(self) -> Tensor:
         return self.scatter.norm(dim=0).clamp(min=1e-6 * self.spread[: self.n])
 
-    def linearise(self, x: Tensor, u: Tensor, weights: Tensor) -> LinearPlant:
+    def linearise(self, x: Tensor, u: Tensor, weights: Tensor, push: float = _PUSH) -> LinearPlant:
         """Each model near (x, u). Dry friction is left out: a loop must be stable once it has broken loose."""
         size, origin = len(x), torch.cat([x, u])
 
@@ -148,7 +149,7 @@ class Surrogate(SampledPlant, nn.Module):
             points = points.expand(len(weights), -1, -1)
             return self.advance(points[..., :size], points[..., size:], weights, friction=False)
 
-        nudges = torch.cat([_NUDGE * self.spread[:size], _PUSH * self.spread[size:]])
+        nudges = torch.cat([_NUDGE * self.spread[:size], push * self.spread[size:]])
         A, B = secants(after, origin, nudges).split([size, len(u)], -1)
         surprise = torch.cat([self.scatter, self.scatter @ self.surprise], 1).T
         return LinearPlant(

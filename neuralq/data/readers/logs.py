@@ -23,6 +23,7 @@ def read_log(
     inputs: Columns,
     states: Columns | None = None,
     outputs: Columns | None = None,
+    disturbances: Columns | None = None,
     time: Column | None = None,
     period: float | None = None,
     hold: bool = True,
@@ -35,6 +36,7 @@ def read_log(
         inputs: the input columns: a list, or a table of name to column. An integer is a position, from 0.
         states: likewise, the full state.
         outputs: in place of `states`, where only a part of the state is measured.
+        disturbances: likewise, signals that drive the plant and are measured, but are not ours to command.
         time: the column of times, as numbers or as date-times (which count in seconds).
         period: in place of `time`, the time between rows.
         hold: a row's input was held until the next row. False: the rows sample a smooth input.
@@ -42,8 +44,9 @@ def read_log(
     """
     check_source(time, period, states, outputs)
     measured, driven = name_columns(states or outputs or [], "x"), name_columns(inputs, "u")
-    signals = Signals(list(measured), list(driven), hold, partial=outputs is not None)
-    columns = [*measured.values(), *driven.values()]
+    upsets = name_columns(disturbances or [], "d")
+    signals = Signals(list(measured), list(driven), hold, outputs is not None, list(upsets))
+    columns = [*measured.values(), *driven.values(), *upsets.values()]
     notes: list[str] = []
     parts = (
         clean(_blocks(path, columns, len(measured), time, period, trajectory), path.name, notes)

@@ -1,0 +1,165 @@
+"""The checks on a controller of moves: at every operating point, and through steps across the log's range."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from neuralq.checks.check import Check, Finding
+from neuralq.checks.loop import check_agreement, check_robustness, check_runs, worst_margins
+from neuralq.checks.scenarios import Scenarios
+from neuralq.control.controller import Feedback
+from neuralq.data.recording import Recording
+from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.move_domain import MoveDomain
+from neuralq.qfunctions.quadratics import Quadratics
+from neuralq.surrogates.linear import LinearLaw, secants
+from neuralq.surrogates.robustness import Integrating, Robustness, largest_gain
+from neuralq.tracking.design import Plan, TrackerDesigner
+from neuralq.tracking.increments import Increments
+from neuralq.tracking.points import Point
+
+_OFFSET = 0.05  # of a signal's spread
+_EXCESS = 0.1  # likewise
+_SHORT = 3.0  # the factor by which a learned controller may cost more than the one designed
+_FADES = 0.35  # a gain that falls to this share over a factor of 8 toward zero frequency is taken to vanish there
+
+
+class MoveChecks:
+    def __init__(self, designer: TrackerDesigner, blank: MoveDomain, data: Recording) -> None:
+        self.designer, self.blank, self.data, self.model = designer, blank, data, designer.model
+
+    def __call__(self, q: QFunction) -> Finding:
+        feedback, designer, period = Feedback(q).hurried(), self.designer, self.model.period
+        kind = Integrating if designer.tracked else Robustness
+        loops = [kind(point.jury, self._law_near(feedback, point)) for point in designer.points.all]
+        finding = Finding([check_agreement(self._effect(feedback.q))], worst_margins(loops, period))
+        finding.checks += [check for each in loops for check in check_robustness(each, period)]
+        if asked := designer.problem.peak_sensitivity:
+            finding.checks.append(_check_peak(max(each.peak for each in loops), asked))
+        if any(check.failed for check in finding.checks):
+            return finding
+        answers = self._scenarios.run(feedback, _bandwidth(loops))
+        finding.cost = answers.cost
+        finding.checks += check_runs(answers.escaped, answers.swinging)
+        if designer.tracked:
+            reason = (
+                f"On the surrogate an error of {answers.offset:.0%} of the signal's spread stays, though no limit "
+                "binds. Record for longer around the set points, or use the default kind of Q-function."
+            )
+            finding.checks.append(Check.at_most("leaves no offset", answers.offset, _OFFSET, reason))
+        if designer.guarded:
+            reason = (
+                f"On the surrogate, a step across the log's range carries a signal past its limit, by "
+                f"{answers.excess:.0%} of its spread. Widen the limits, or record more data near them."
+            )
+            finding.checks.append(Check.at_most("keeps its limits", answers.excess, _EXCESS, reason))
+        if not q.is_solved:
+            reason = (
+                f"Learning has fallen far short: the controller would cost {answers.cost:.4g}, where a linear one would "
+                f"cost {self._reference:.4g}. Use the default kind of Q-function, or train for longer."
+            )
+            finding.checks.append(Check.at_most("near the best", answers.cost, _SHORT * self._reference, reason))
+        return finding
+
+    def solved(self, plan: Plan) -> Quadratics:
+        return Quadratics(self.blank.under(plan, self.data), plan)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.designer.plan()
+
+    @cached_property
+    def _scenarios(self) -> Scenarios:
+        return Scenarios(self.designer)
+
+    @cached_property
+    def _reference(self) -> float:
+        return self._scenarios.run(Feedback(self.solved(self.plan)).hurried(), self.plan.frequency / 2).cost
+
+    def _law_near(self, feedback: Feedback, point: Point) -> LinearLaw:
+        """At rest on the set points. Each nudge is small beside what the Q-function sees, and beside the reach."""
+        domain, n, m = feedback.q.domain, self.designer.n, self.designer.m
+        assert isinstance(domain, MoveDomain)
+        y, u, upsets = point.level.tensor_split([n, n + m])
+        given = torch.cat([y[domain.memory.tracked], upsets])
+
+        def reading(y: Tensor) -> Tensor:
+            return torch.cat([y, given.expand(len(y), -1)], 1).to(domain.low)
+
+        def seen(points: Tensor) -> Tensor:
+            return domain.scaling(feedback.state(reading(points[:, :n]), points[:, n:].to(domain.low))).double()
+
+        def step(y: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+            u, kept = feedback.forward(reading(y), kept.to(domain.low), limited=False)
+            return u.double(), kept.double()
+
+        kept = feedback.at_rest(reading(y[None]), u[None].to(domain.low))[0].double()
+        spreads = torch.cat([self.designer.y, self.designer.y[domain.memory.tracked], self.designer.d])
+        most = 1e-3 * torch.cat([self.designer.y, domain.memory.at_rest(spreads, self.designer.u, y < 0)])
+        most = torch.where(most > 0, most, 1e-6)
+        nudges = (0.05 / secants(seen, torch.cat([y, kept]), most / 100).norm(dim=0)).minimum(most)
+        return LinearLaw.near(step, y, kept, nudges)
+
+    def _effect(self, q: QFunction) -> float:
+        """The plant's response at the loop's bandwidth, over the one that it was designed for."""
+        domain, designer = q.domain, self.designer
+        assert isinstance(domain, MoveDomain)
+        scale = (designer.u / designer.y[:, None])[designer.watched]
+        now = designer.response(Point(self.model, domain.level.double()), float(domain.frequency))
+        now, then = (each[designer.watched] * scale for each in (now, torch.view_as_complex(domain.response.double())))
+        return float((now * then.conj()).real.sum() / then.abs().square().sum().clamp(min=1e-300))
+
+
+def check_limits(designer: TrackerDesigner) -> list[Check]:
+    """How far the range that a signal's limits allow lies outside the data, as a share of theirs."""
+    checks, model = [], designer.model
+    for i in designer.guarded:
+        name, low, high = model.states[i], float(model.low[i]), float(model.high[i])
+        lowest, highest = designer.problem.limits[name]
+        reason = (
+            f"{name} must stay between {lowest:.4g} and {highest:.4g}, but the recording only covers it from {low:.4g} "
+            f"to {high:.4g}. Record the plant within those limits, or correct them."
+        )
+        beyond = max(lowest - high, low - highest, 0) / (high - low + 1e-300)
+        checks.append(Check.at_most("goal in the data", beyond, 0, reason))
+    return checks
+
+
+def check_authority(designer: TrackerDesigner) -> Check:
+    """Whether a lasting change of the inputs moves each tracked signal apart from the others."""
+    model, tracked = designer.model, designer.tracked
+    speeds = torch.tensor([1, 8], dtype=torch.float64) * min(2 / model.rows, 0.005 / model.pace)
+    moved = Increments.of(designer.points.middle.lean, designer.m, model.rows).response(1 + 1j * speeds)
+    slow, quicker = torch.linalg.svdvals(moved[:, tracked, : designer.m] * speeds[:, None, None])[:, -1].tolist()
+    names = ", ".join(model.states[i] for i in tracked)
+    return Check.at_least(
+        "inputs can hold the set points",
+        slow / max(quicker, 1e-3),
+        _FADES,
+        f"No steady input holds {names} at any set point{'s' * (len(tracked) > 1)}: in this log the inputs move "
+        + ("these signals only together, or only for a while. " if len(tracked) > 1 else "it only for a while. ")
+        + "Track fewer signals, or other ones.",
+    )
+
+
+def _check_peak(peak: float, asked: float) -> Check:
+    return Check.at_most(
+        "peak as asked",
+        peak,
+        asked,
+        f"A peak sensitivity of {asked:g} was asked for, but the most robust controller found has {peak:.3g}. An "
+        "unstable plant or a long dead time sets a floor under it, and so does a poor log. Ask for that much, or leave "
+        "peak_sensitivity out.",
+    )
+
+
+def _bandwidth(loops: list[Robustness]) -> float:
+    """Of the slowest direction. The typical one over the loops serves, since each run goes on as long as it needs."""
+
+    def lowest(loop: Robustness) -> float:
+        gives_way = int((largest_gain(loop.sensitivity[0]) > 0.7).long().argmax())
+        return float(loop.jury.frequencies[gives_way]) if gives_way else loop.bandwidth
+
+    return math.exp(sum(math.log(lowest(each)) for each in loops) / len(loops))

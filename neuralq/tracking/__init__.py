@@ -1,0 +1,1 @@
+"""Linear design for a controller that chooses its input's change: weights, observers, guards and a schedule."""

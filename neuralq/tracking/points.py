@@ -1,0 +1,101 @@
+"""The operating points of a surrogate: where a loop must be sound, and what a schedule goes by."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from neuralq.data.regression import thin
+from neuralq.surrogates.fitting import Identified
+from neuralq.surrogates.linear import LinearPlant
+from neuralq.surrogates.robustness import Jury
+from neuralq.surrogates.surrogate import Surrogate
+
+KNOTS = 5
+_EDGE = 0.04  # the share of rows beyond the outermost points, where the surrogate is a guess
+_ALIKE = 0.2  # responses whose logarithms differ by less need no schedule
+_PUSH = 0.3  # of an input's spread: the reach of a secant
+
+
+@dataclass(frozen=True)
+class Point:
+    """The surrogate near `level`, which holds the measurements, the inputs and the disturbances."""
+
+    model: Surrogate
+    level: Tensor
+
+    @cached_property
+    def x(self) -> Tensor:
+        return self.model.rest_state(*self.level.tensor_split([self.model.n]))
+
+    def linearised(self, weights: Tensor) -> LinearPlant:
+        return self.model.linearise(self.x, self.level[self.model.n :], weights, _PUSH)
+
+    @cached_property
+    def lean(self) -> LinearPlant:
+        return self.linearised(self.model.lean[:1])
+
+    @cached_property
+    def witness(self) -> LinearPlant:
+        return self.linearised(self.model.witness)
+
+    @cached_property
+    def jury(self) -> Jury:
+        """The disturbances are no part of the loop."""
+        plant, m = self.witness, len(self.model.signals.inputs)
+        size = plant.A.shape[-1] + m
+        own = replace(plant, B=plant.B[..., :m], origin=plant.origin[:size], spread=plant.spread[:size])
+        return replace(Jury.of(self.model, own), states=0)
+
+
+class Points:
+    """`along` runs across the log in the signal `variable`, on which the plant depends most. `across` are the rest.
+
+    A linear plant has one point. Every other point of `along` is a knot of the schedule.
+    """
+
+    def __init__(self, found: Identified, watched: list[int]) -> None:
+        self.model = model = found.surrogate
+        rows = found.rows[thin(len(found.rows), 16_384)]
+        turned = model.offsets(rows.states) + model.centre[: model.n]
+        self.table = torch.cat([turned, rows.inputs], 1)
+        self.spread = torch.cat([model.spread[: model.n], model.spread[-len(model.inputs) :]])
+        self.middle = Point(model, self.table.mean(0))
+        self.variable, self.along, self.across = watched[0], [self.middle], list[Point]()
+        if model.is_linear:
+            return
+        signals = [*watched, *range(model.n, len(self.spread))]
+        changes = {signal: self._dependence(signal) for signal in signals}
+        self.variable = max(signals, key=changes.__getitem__)
+        if changes[self.variable] > _ALIKE:
+            self.along = [self.at(self.variable, value) for value in self.levels(self.variable, 2 * KNOTS - 1)]
+        others = [each for each in signals if changes[each] > _ALIKE and each != self.variable]
+        self.across = [self.at(signal, value) for signal in others for value in self.levels(signal, 2)]
+
+    @property
+    def all(self) -> list[Point]:
+        return [*self.along, *self.across]
+
+    def levels(self, signal: int, count: int) -> Tensor:
+        """Between even steps and even shares of the log, so that neither a rare stretch nor a narrow one is missed."""
+        column = self.table[:, signal]
+        shares = column.quantile(torch.linspace(_EDGE, 1 - _EDGE, count, dtype=column.dtype))
+        return (shares + torch.linspace(float(shares[0]), float(shares[-1]), count, dtype=column.dtype)) / 2
+
+    def at(self, signal: int, value: Tensor | float) -> Point:
+        """The mean of the rows where a signal is near a value. At a given measurement a log is, on average, at rest."""
+        distances = (self.table[:, signal] - value).abs()
+        level = self.table[distances <= distances.quantile(0.06)].mean(0)
+        level[signal] = value
+        return Point(self.model, level)
+
+    def _dependence(self, signal: int) -> float:
+        """How much the response changes over one signal's range, with the others held, where the plant moves."""
+        speeds = torch.tensor([0.3, 1.0], dtype=torch.float64) / self.model.pace
+        ends = [self.middle.level.index_fill(0, torch.tensor(signal), each) for each in self.levels(signal, 2)]
+        m, scale = len(self.model.signals.inputs), self.spread[: self.model.n, None]
+        low, high = (Point(self.model, each).lean.response(torch.exp(1j * speeds))[0, ..., :m] / scale for each in ends)
+        sizes = [each.abs().square().sum((1, 2)).sqrt() for each in (high - low, low, high)]
+        return math.log1p(float((sizes[0] / sizes[1].minimum(sizes[2]).clamp(min=1e-300)).max()))
