@@ -29,6 +29,8 @@ class Tracking(Memory, nn.Module):
     Attributes:
         transition, intake: z ← z @ transition + (the reading's change, the input's) @ intake.
         origin: angles are taken within π of this.
+        denoising: from z to each tracked signal's estimate, less its reading.
+        seeding, noise: the way back, and the most that noise puts a reading off.
         lead: from a set point's speed and acceleration in a row, to how far the aim is ahead.
         lowest, highest: the limits on each set point.
         wander: how far from y the set points lie with which a log is relabelled.
@@ -37,6 +39,9 @@ class Tracking(Memory, nn.Module):
     transition: Tensor
     intake: Tensor
     origin: Tensor
+    denoising: Tensor
+    seeding: Tensor
+    noise: Tensor
     lead: Tensor
     reach: Tensor
     lowest: Tensor
@@ -65,7 +70,8 @@ class Tracking(Memory, nn.Module):
         self.last_input = slice(self.reading, self.reading + m)
         self.filtered = slice(self.reading + m, self.reading + m + order)
         self.aims = slice(self.size - p, self.size)
-        shapes = {"transition": (order, order), "intake": (self.reading + m, order), "origin": (n,), "lead": (2 * p, p)}
+        shapes = {"transition": (order, order), "intake": (self.reading + m, order), "origin": (n,)}
+        shapes |= {"denoising": (order, p), "seeding": (p, order), "lead": (2 * p, p)}
         for name in Tracking.__annotations__:
             self.register_buffer(name, torch.zeros(shapes.get(name, (p,)), dtype=torch.float64))
         self.reach, self.lowest, self.highest = (self.reach + sign * math.inf for sign in (1, -1, 1))
@@ -95,7 +101,7 @@ class Tracking(Memory, nn.Module):
         step, (stepped, sped, bent) = change[..., n : n + p], trend.split_with_sizes([p] * 3, -1)
         speed = _lasting(step, stepped)
         bend = speed - sped
-        wanted, now = reading[..., n : n + p], reading[..., self.tracked]
+        wanted, now = reading[..., n : n + p], reading[..., self.tracked] + z @ self.denoising
         ahead = wanted + torch.cat([speed, _lasting(bend, bent)], -1) @ self.lead
         error = wanted.clamp(self.lowest, self.highest) - now
         near = torch.where(is_angle[self.tracked], wrap(error), error) if self.turns else error
@@ -106,7 +112,10 @@ class Tracking(Memory, nn.Module):
         return torch.cat([x[..., : self.reading], u, x[..., self.reading : self.aims.start]], -1)
 
     def at_rest(self, y: Tensor, u: Tensor, is_angle: Tensor) -> Tensor:
-        return nn.functional.pad(torch.cat([y, u, u], -1), (0, self.order + 3 * len(self.tracked)))
+        """As much of a first error as noise could explain is taken for noise, which would otherwise cause a bump."""
+        error = y[..., self.n : self.n + len(self.tracked)] - y[..., self.tracked]
+        z = error.clamp(-self.noise, self.noise) @ self.seeding
+        return nn.functional.pad(torch.cat([y, u, u, z], -1), (0, 3 * len(self.tracked)))
 
     def settled(self, x: Tensor) -> Tensor:
         """The state at rest, on the set points, at the same operating point."""
@@ -139,7 +148,7 @@ class Tracking(Memory, nn.Module):
         if last is not None and goes_on:
             before[0] = last[self.last_input]
         kept = self.at_rest(reading, u, is_angle)
-        earlier = torch.cat([reading, u, before, kept[:, self.reading + 2 * self.m :]], 1).roll(1, 0)
+        earlier = torch.cat([reading, u, before, 0 * kept[:, self.reading + 2 * self.m :]], 1).roll(1, 0)
         kept = torch.where(fresh[:, None], kept, earlier)
         if last is not None and goes_on:
             kept[0] = last

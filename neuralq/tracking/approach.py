@@ -1,4 +1,4 @@
-"""How a loop comes to a target: its lag behind a moving one, braking within the limits, and not overshooting."""
+"""How a loop comes to a target: its lag behind a moving one, and braking within the limits."""
 
 import math
 from dataclasses import dataclass
@@ -9,12 +9,9 @@ from torch import Tensor
 from neuralq.memory.tracking import shaped
 from neuralq.problem import box_qp
 from neuralq.tracking.increments import Increments
-from neuralq.tracking.tuning import Tuner, Tuning, holding
 
 _RESERVE = 0.8  # of the input's range and rate; the rest is for loads and the model's errors
 _SPARE = 0.02  # the overshoot that limits may add, as a share of the step
-_GRAZING = 0.003  # the overshoot of a guard
-_BOLDER = 1.25  # a guard acts seldom, so its loop may be this much less robust, and twice as noisy
 _LONGEST = 3000  # rows
 
 
@@ -71,25 +68,3 @@ class Law:
         # A step that an unstable plant cannot stand at any pace says nothing.
         suits = (calm | ~calm[-1]).all(1)
         return float(reaches[int(suits.long().argmax())])
-
-
-def guard(tuner: Tuner, found: Tuning, output: int, rows: int) -> Law:
-    """The quickest loop on one output, with the main loop's observer, that does not overshoot."""
-    model, exposure = found.model, max(tuner.demands.exposure, 0.02 * tuner.bandwidth(found))
-    speeds = torch.linspace(tuner.slowest, math.log(10), 20, dtype=torch.float64)
-    gains, curvatures, beyond = [], [], []
-    for foresight in (0.1, 0.2, 0.4, 0.8, 1.6, 3.2):
-        goal = holding(output, model.n, model.m, foresight / tuner.bandwidth(found))
-        optimum = goal.optimum(model, tuner.weights(goal, speeds), exposure, 1.0)
-        gains.append(goal.gains(model, optimum))
-        curvatures.append(optimum.curvature)
-        scores = tuner.score(model, goal, gains[-1], found.observer)
-        bold, loud = scores.excess / (_BOLDER * found.bounds.excess), scores.noise / (2 * found.bounds.noise)
-        beyond.append(bold.maximum(loud**0.25)[:, 0])
-    law = Law(model, torch.cat(gains), torch.cat(curvatures))
-    ones = law.gains.new_ones(len(law.gains))
-    path, _ = law.steps(output, ones, ones * math.inf, None, min(2 * rows, _LONGEST))
-    beyond_all = torch.cat(beyond).maximum(1 + 10 * (path.amax(0) - 1 - _GRAZING)).nan_to_num(math.inf)
-    lags = (1 - path).abs().sum(0).masked_fill(beyond_all > max(1, float(beyond_all.min())), math.inf)
-    best = int(lags.nan_to_num(math.inf).argmin())
-    return Law(model, law.gains[best, None], law.curvature[best, None])

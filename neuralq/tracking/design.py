@@ -16,17 +16,20 @@ from neuralq.surrogates import riccati
 from neuralq.surrogates.fitting import Identified
 from neuralq.surrogates.riccati import Quadratic
 from neuralq.surrogates.sums import steps_of, typical_length
-from neuralq.tracking.approach import Law, guard
+from neuralq.tracking.approach import Law
 from neuralq.tracking.guards import Guards, Schedule
 from neuralq.tracking.points import Point, Points
-from neuralq.tracking.tuning import Demands, Goal, Tuner, Tuning
+from neuralq.tracking.tuning import Demands, Goal, Tuner, Tuning, holding
 
 USUAL_PEAK = 1.6
 _TOLERATED_PEAK = 2.0  # for the observer, beside a cost of the user's
+_GUARD_PEAK = 1.8
 _JITTER, _JITTER_IN_RANGE = 0.2, 0.03  # the input's RMS answer to noise, over its logged spread and over its range
 _CHATTER = 0.5  # the same for its move, over the largest allowed
 _HORIZONS = 5  # in the log's length, where no discount is given
 _BACK_OFF = 2.0  # from a limit, in deviations of the sensor's noise
+_FORESIGHT = 1.5  # of a guard, over its bandwidth: the model's errors must die out faster than it nears the limit
+_NOISE = 3.0  # such deviations that a first reading may be off
 _FAR = 1e9  # spreads: no limit
 
 
@@ -63,6 +66,10 @@ class Plan:
 class _Local:
     tuner: Tuner
     found: Tuning
+
+    @staticmethod
+    def of(tuner: Tuner) -> "_Local":
+        return _Local(tuner, tuner.tune())
 
     @cached_property
     def bandwidth(self) -> float:
@@ -108,8 +115,15 @@ class TrackerDesigner:
         else:
             centre = max(along, key=self._strength)
             groups = [(centre, [each for each in self.points.all if each is not centre])]
-        tuners = [Tuner(point, others, self.goal, demands) for point, others in groups]
-        return self._assemble([_Local(tuner, tuner.tune(self.guarded)) for tuner in tuners])
+        main = [_Local.of(Tuner(*group, self.goal, demands)) for group in groups]
+        return self._assemble(main, [[self._guard(group, output, demands) for group in groups] for output in self.guarded])
+
+    def _guard(self, group: tuple[Point, list[Point]], output: int, demands: Demands) -> _Local:
+        """It has its own observer. One tuned for a gentle loop is noisy, and a guard on it would trip far too soon."""
+        peak = max(demands.peak, USUAL_PEAK) if demands.insists else _GUARD_PEAK
+        demands = replace(demands, peak=peak, insists=False, charges_moves=False, kicks=False)
+        bare = _Local.of(Tuner(*group, holding(output, self.n, self.m), demands))
+        return _Local.of(Tuner(*group, holding(output, self.n, self.m, _FORESIGHT / bare.bandwidth), demands))
 
     @cached_property
     def _demands(self) -> Demands:
@@ -161,22 +175,26 @@ class TrackerDesigner:
             form = form + torch.diag(pad(1e-6 * effort.diagonal(), (2 * n + m, 0)))
         return form if values[0] >= -1e-9 * values[-1] else vectors * values.clamp(min=1e-9 * values[-1]) @ vectors.T
 
-    def _assemble(self, locals_: list[_Local]) -> Plan:
+    def _assemble(self, locals_: list[_Local], guarding: list[list[_Local]]) -> Plan:
         n, m, tracked, middle = self.n, self.m, self.tracked, locals_[len(locals_) // 2]
         heeds = self._heeded(middle)
-        memory = self._memory(locals_, heeds)
+        every = [*locals_, *(each for loops in guarding for each in loops)]
+        memory = self._memory(every, locals_, heeds)
         origin = self.u.new_zeros(memory.size)
         origin[:n], origin[memory.last_input] = self.cost.base[:n], self.cost.base[n : n + m]
         origin[memory.aims] = origin[tracked]
         estimates, first = [], memory.filtered.start
-        for each in locals_:
+        for each in every:
             model = each.found.model
             estimate = origin.new_zeros(memory.size, len(model.A))
             estimate[:n, :n], estimate[memory.last_input, n : n + m] = torch.diag(1 / self.y), torch.diag(1 / self.u)
             estimate[first + torch.arange(len(model.seen)), model.seen] = 1
             estimates.append(estimate)
             first += len(model.seen)
-        guards, departures = self._guards(locals_, estimates), []
+        guards, estimates, departures = self._guards(guarding, estimates[len(locals_) :]), estimates[: len(locals_)], []
+        memory.denoising = estimates[len(locals_) // 2][memory.filtered, tracked] * self.y[tracked]
+        memory.seeding = (sum(each[memory.filtered, tracked] for each in estimates) / self.y[tracked]).T.contiguous()
+        memory.noise = _NOISE * (self._demands.sensor * self.y)[tracked]
         for each, estimate in zip(locals_, estimates, strict=True):
             estimate[memory.aims, tracked] = -torch.diag(1 / self.y[tracked])
             departures.append(estimate[:, self.goal.picks(each.found.model)])
@@ -206,11 +224,11 @@ class TrackerDesigner:
             [name for name, heeded in zip(self.model.disturbances, heeds, strict=True) if not heeded],
         )
 
-    def _memory(self, locals_: list[_Local], heeds: Tensor) -> Tracking:
+    def _memory(self, every: list[_Local], locals_: list[_Local], heeds: Tensor) -> Tracking:
         model, rows, tracked, n = self.model, self.identified.rows, self.tracked, self.n
-        transition = torch.block_diag(*(each.found.observer.transition[0].T for each in locals_))
+        transition = torch.block_diag(*(each.found.observer.transition[0].T for each in every))
         scales = torch.cat([1 / self.y, heeds / self.d, 1 / self.u])
-        intake = torch.cat([each.found.observer.intake[0].T for each in locals_], 1) * scales[:, None]
+        intake = torch.cat([each.found.observer.intake[0].T for each in every], 1) * scales[:, None]
         slowest, length = float(torch.linalg.eigvals(transition).abs().max()), typical_length(rows)
         settling, quickest = max(each.rows for each in locals_), min(locals_, key=lambda each: each.rows)
         depth = max(1, min(math.ceil(3 / max(1 - slowest, 1e-6)), settling, length // 8))
@@ -225,17 +243,17 @@ class TrackerDesigner:
         moved = change(rows, (rows.remaining() >= lag).nonzero()[:, 0], lag, model.is_angle)
         memory.wander = 3 * moved.square().mean(0).sqrt()[tracked]
         memory.lead = quickest.law.lead(tracked, quickest.bandwidth) * scale / scale.repeat(2)[:, None]
-        memory.reach = scale * self._reaches([(each, each.law) for each in locals_], tracked)
+        memory.reach = scale * self._reaches(locals_, tracked)
         memory.lowest, memory.highest = self.limits[:, tracked]
         return memory
 
-    def _reaches(self, loops: list[tuple[_Local, Law]], outputs: list[int]) -> Tensor:
+    def _reaches(self, loops: list[_Local], outputs: list[int]) -> Tensor:
         """The least over the knots."""
         reaches = []
-        for each, law in loops:
+        for each in loops:
             box = self.box.clone()
             box[:2] -= (each.tuner.point.level[self.n : self.n + self.m] / self.u).clamp(box[0], box[1])
-            reaches.append([law.reach(i, box, each.rows) if box.isfinite().any() else math.inf for i in outputs])
+            reaches.append([each.law.reach(i, box, each.rows) if box.isfinite().any() else math.inf for i in outputs])
         return self.u.new_tensor(reaches).amin(0)
 
     @cached_property
@@ -246,18 +264,17 @@ class TrackerDesigner:
         margin = (_BACK_OFF * self._demands.sensor * self.y).minimum((limits[1] - limits[0]) / 8)
         return limits + margin * limits.new_tensor([[1], [-1]])
 
-    def _guards(self, locals_: list[_Local], estimates: list[Tensor]) -> Guards:
+    def _guards(self, guarding: list[list[_Local]], estimates: list[Tensor]) -> Guards:
         guards, guarded, kept = Guards(), self.guarded, self.n + self.m
         if not guarded:
             return guards
-        guards.table = self.y.new_zeros(1 + len(estimates[0]), len(locals_), len(guarded), 3 + self.m)
+        guards.table = self.y.new_zeros(1 + len(estimates[0]), len(guarding[0]), len(guarded), 3 + self.m)
         guards.lowest, guards.highest = (self.limits / self.y)[:, guarded].clamp(-_FAR, _FAR)
-        reaches = []
-        for i, output in enumerate(guarded):
-            loops = [(each, guard(each.tuner, each.found, output, each.rows)) for each in locals_]
+        reaches, own = [], iter(estimates)
+        for i, (output, loops) in enumerate(zip(guarded, guarding, strict=True)):
             reaches.append(self._reaches(loops, [output]))
-            for table, estimate, (_, law) in zip(guards.table[:, :, i].unbind(1), estimates, loops, strict=True):
-                gains = law.gains[0]
+            for table, law in zip(guards.table[:, :, i].unbind(1), (each.law for each in loops), strict=True):
+                gains, estimate = law.gains[0], next(own)
                 direction = torch.nn.functional.normalize(-law.curvature[0] @ gains[:, output], dim=0, eps=1e-300)
                 table[1:, 0], table[1:, 1] = estimate[:, output], estimate[:, kept:] @ (direction @ gains[:, kept:])
                 table[0, 2], table[0, 3:] = -direction @ gains[:, output], direction / self.u

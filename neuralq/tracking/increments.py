@@ -79,8 +79,8 @@ class Increments:
         """Kalman's, for random walks of these variances in each input, and in each reading over its `sensor`'s."""
         n, A, B, D = self.n, self.A[self.seen][:, self.seen], self.B[self.seen], self.D[self.seen]
         identity = torch.eye(len(A), dtype=A.dtype)
-        noise, upsets = torch.diag(sensor.square()), A @ D
-        process = loads[:, None, None] * (B @ B.T + _UNMEASURED * upsets @ upsets.T)
+        noise = torch.diag(sensor.square())
+        process = loads[:, None, None] * (B @ B.T + _UNMEASURED * D @ D.T)
         process[:, :n, :n] += walks[:, None, None] * noise
         error = riccati.prediction_error(A.expand_as(process), identity[:n], process, noise)
         gain = torch.linalg.solve_ex(error[:, :n, :n] + noise, error[:, :n]).result.mT

@@ -21,7 +21,8 @@ _NEARLY = 1.05  # where the peak cannot be had, a loop within this factor of the
 _LOUDER = 2.0  # likewise for the noise, beside the quietest loop
 _ALIKE = 0.03  # sensitivities that differ by less, beside their size, are one
 _FADING = 0.2  # of the bandwidth
-_WALK = 0.2  # an offset in a reading is followed at this share of the observer's speed
+_WALKS = (0.2, 1.0, 5.0, 25.0)  # an offset in a reading is followed at one of these times the observer's speed
+_FINEST = 0.002  # of a spread: a step in a set point that is too small to deserve a kick, as is one within the noise
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Demands:
         jitter, chatter: the most that this noise may cause in each input, and in its move.
         charges_moves: whether the goal's own weight on moves is the user's, and so to be kept if it can be.
         slack: the factor by which the load's error may exceed the least, for a more robust loop.
+        kicks: whether its first move after a step in the set point matters.
     """
 
     peak: float
@@ -76,6 +78,7 @@ class Demands:
     exposure: float
     charges_moves: bool
     slack: float = 1.0
+    kicks: bool = True
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,8 @@ class Tuning:
     """The loop that was chosen. Speeds are logarithms of radians a row."""
 
     model: Increments
-    speeds: tuple[float, float]
+    speed: Tensor
+    watch: Tensor
     weight: float
     optimum: Quadratic
     observer: Observers
@@ -114,33 +118,35 @@ class Tuner:
         self.plants = [each.jury.response[:, 1::2, :, : self.m] * scale for each in [point, *others]]
         self.slowest = math.log(min(max(4 * demands.exposure, 8 / self.surrogate.rows), 0.2))
 
-    def tune(self, guarded: list[int]) -> Tuning:
-        """The model is cut to the fewest states that act alike. They must also foresee the outputs `guarded`."""
+    def tune(self) -> Tuning:
+        """The model is cut to the fewest states that act alike."""
         whole = torch.linspace(self.slowest, _FASTEST, _COARSE, dtype=torch.float64)
         step = float(whole[1] - whole[0])
-        found = self.search(self.full, whole, whole)
+        walks = _WALKS if self.demands.charges_moves else _WALKS[:1]
+        watches = torch.cartesian_prod(whole, whole.new_tensor(walks))
+        found = self.search(self.full, whole, watches)
         found = self._refine(self.full, found, 1.5 * step)
-        model = self._reduce(found, guarded)
+        model = self._reduce(found)
         for reach in (0.6 * step, 0.15 * step):
             found = self._refine(model, found, reach)
         return found
 
     def search(self, model: Increments, speeds: Tensor, watches: Tensor, bounds: "Bounds | None" = None) -> Tuning:
-        """Over pairs of a speed of control and one of watching."""
+        """Over pairs of a speed of control and a way of watching, which is a speed and a walk."""
         demands = self.demands
         if demands.charges_moves:  # an infinite speed adds no weight
             own = speeds.new_tensor([math.inf])
             speeds = torch.cat([own, speeds[speeds.isfinite()]]) if demands.insists or demands.slack > 1 else own
         weights, observers = self.weights(self.goal, speeds), self.observers(model, watches)
         optimum = self.goal.optimum(model, weights, demands.exposure, self.surrogate.period)
-        scores = self.score(model, self.goal, self.goal.gains(model, optimum), observers)
-        altered = speeds.isfinite()[:, None] * demands.charges_moves
-        rated = replace(scores, error=scores.error * (1 + altered))
+        scores = self.score(model, self.goal, gains := self.goal.gains(model, optimum), observers)
+        rated = replace(scores, error=scores.error * self._handicap(gains, speeds, watches))
         bounds = bounds or Bounds.within(rated, demands)
         i, j = divmod(bounds.choose(rated), len(watches))
         return Tuning(
             model,
-            (float(speeds[i]), float(watches[j])),
+            speeds[i, None],
+            watches[j, None],
             float(weights[i]),
             Quadratic(*(each[i, None] for each in vars(optimum).values())),
             observers[j],
@@ -152,9 +158,10 @@ class Tuner:
         """On the move, for loops that cross over near these speeds."""
         return self._gain_at(speeds, self._charged(goal))
 
-    def observers(self, model: Increments, speeds: Tensor) -> Observers:
+    def observers(self, model: Increments, watches: Tensor) -> Observers:
+        speeds, walks = watches.T.contiguous()
         loads = 1 / self._gain_at(speeds, 1 / self.demands.sensor)
-        return model.observers(loads, (_WALK * speeds.exp().clamp(max=1)).square(), self.demands.sensor)
+        return model.observers(loads, (walks * speeds.exp().clamp(max=1)).square(), self.demands.sensor)
 
     def laws(self, gains: Tensor, estimates: Tensor) -> Tensor:
         """`[observers, frequencies, m, ·]`: from (y, d) to u, for one matrix of gains."""
@@ -190,43 +197,51 @@ class Tuner:
             sharp = density * _power(self.circle - 1)[:, None]
             jitter, chatter = (torch.trapezoid(each, speeds, dim=-2).sqrt() for each in (density, sharp))
             noises.append((jitter / demands.jitter).maximum(chatter / demands.chatter).amax(-1))
-            felt = _times(plants[0], sensitivity).abs() * self._charged(goal)[:, None]
-            if goal.tracked:  # its spectrum's rises and falls add up to about the integral of |error|, slow tails too
-                errors.append((felt / (self.circle - 1).abs()[:, None, None]).diff(dim=1).abs().sum((1, 2, 3)))
-            else:
-                errors.append(torch.trapezoid(felt.square().sum((-1, -2)), speeds).sqrt())
+            if not errors:
+                errors.append(self._error(_times(plants[0], sensitivity), goal))
+            if demands.charges_moves and len(errors) < 2:  # the user's cost is for upsets at the outputs too
+                errors.append(self._error(torch.eye(self.n) + _times(plants[0], fed), goal))
         worst = (torch.stack(each).amax(0) for each in (peaks, excesses, noises))
-        return next(worst), next(worst), next(worst), errors[0]
+        return next(worst), next(worst), next(worst), torch.stack(errors).log().mean(0).exp()
+
+    def _error(self, response: Tensor, goal: Goal) -> Tensor:
+        """After a step, its spectrum's rises and falls add up to about the integral of |error|, slow tails too."""
+        felt = response.abs() * self._charged(goal)[:, None]
+        if goal.tracked:
+            return (felt / (self.circle - 1).abs()[:, None, None]).diff(dim=1).abs().sum((1, 2, 3))
+        return torch.trapezoid(felt.square().sum((-1, -2)), self.frequencies).sqrt()
+
+    def _handicap(self, gains: Tensor, speeds: Tensor, watches: Tensor) -> Tensor:
+        """What a load's error does not show. Swapping the two speeds gives nearly the same loop, but slower steps."""
+        demands, tracked = self.demands, self.goal.tracked
+        if demands.charges_moves:
+            return 1 + speeds.isfinite()[:, None]
+        kicks = gains[..., tracked].abs() @ demands.sensor[tracked].clamp(min=_FINEST) * demands.kicks
+        rough = (kicks / demands.jitter).amax(-1, keepdim=True).clamp(min=1)
+        return rough**0.15 * (watches[:, 0] - speeds[:, None]).clamp(0, 3).exp()
 
     def _refine(self, model: Increments, found: Tuning, reach: float) -> Tuning:
         offsets = torch.linspace(-reach, reach, _FINE, dtype=torch.float64)
-        speeds, watches = ((each + offsets).clamp(min=self.slowest) for each in found.speeds)
-        return self.search(model, speeds, watches, found.bounds)
+        speeds, watching = ((each + offsets).clamp(min=self.slowest) for each in (found.speed, found.watch[0, 0]))
+        return self.search(model, speeds, torch.cartesian_prod(watching, found.watch[:, 1]), found.bounds)
 
-    def _reduce(self, found: Tuning, guarded: list[int]) -> Increments:
+    def _reduce(self, found: Tuning) -> Increments:
         """Fading puts the modes that are far slower than the loop last, since its integral action covers them."""
         full, goal, exposure, bandwidth = self.full, self.goal, self.demands.exposure, self.bandwidth(found)
         faded = replace(full, A=full.A * math.exp(-_FADING * bandwidth))
-        speed, watch = (torch.tensor([each], dtype=torch.float64) for each in found.speeds)
-        values = [goal.optimum(full, speed.new_tensor([found.weight]), 2 * _FADING * bandwidth, 1.0).value[0]]
-        for each in (holding(output, self.n, self.m) for output in guarded):
-            values.append(each.optimum(full, self.weights(each, watch.minimum(speed)), 2 * _FADING * bandwidth, 1.0).value[0])
+        weight, watch = found.speed.new_tensor([found.weight]), found.watch
+        costly = goal.optimum(full, weight, 2 * _FADING * bandwidth, 1.0).value[0, -full.order :, -full.order :]
         uncertain = self.observers(faded, watch).error[0, self.n :, self.n :]
-        costly = torch.stack([each[-full.order :, -full.order :] for each in values])
-        costly = (costly / (costly * uncertain).sum((1, 2), keepdim=True)).sum(0)
-        band = torch.exp(1j * bandwidth * torch.tensor([0.3, 0.6, 1, 2], dtype=torch.float64))
-        wanted, sensitivity = full.response(band), self.sensitivity(found)
+        band = self.frequencies <= bandwidth
+        answers, sensitivity = self.law(found)[band, :, self.n :], self.sensitivity(found)
         allowed = (_ALIKE * largest_gain(sensitivity).clamp(min=1)).minimum(largest_gain(sensitivity) / 2)
-        # The loop's own scores vouch for the rest.
-        matters = torch.zeros_like(wanted[0].real)
-        matters[guarded, : self.m] = matters[goal.tracked or slice(None), self.m :] = 1
         for model in full.reductions(costly, uncertain):
-            if (((model.response(band) - wanted).abs() * matters).amax(0) > 0.05 * wanted.abs().amax((0, 2))[:, None]).any():
-                continue
             observer = self.observers(model, watch)
-            optimum = goal.optimum(model, speed.new_tensor([found.weight]), exposure, 1.0)
-            own = self.sensitivity(replace(found, model=model, optimum=optimum, observer=observer))
-            alike = (largest_gain(own - sensitivity) <= allowed).all()
+            optimum = goal.optimum(model, weight, exposure, 1.0)
+            own = replace(found, model=model, optimum=optimum, observer=observer)
+            strays = _power(self.law(own)[band, :, self.n :] - answers).sum()
+            alike = (largest_gain(self.sensitivity(own) - sensitivity) <= allowed).all()
+            alike &= strays <= (2 * _ALIKE) ** 2 * _power(answers).sum()
             if alike and torch.linalg.eigvals(observer.transition).abs().max() < 1:
                 break
         return model
@@ -287,7 +302,7 @@ class Bounds:
     def choose(self, scores: Scores) -> int:
         """The best within the bounds, or else the nearest to them."""
         beyond = (scores.excess / self.excess).maximum((scores.noise / self.noise) ** 0.25)
-        merit = scores.error * scores.excess**0.1  # of loops with nearly the same error, the more robust wins
+        merit = scores.error * scores.excess**0.2  # of loops with nearly the same error, the more robust wins
         if self.error is not None:
             beyond, merit = beyond.maximum(scores.error / self.error), scores.excess * scores.noise**0.1
         return int(merit.masked_fill(beyond > max(1, float(beyond.min())), math.inf).argmin())
