@@ -23,6 +23,7 @@ from neuralq.solvers.progress import Reporter
 from neuralq.tracking.design import USUAL_PEAK, Plan
 
 _SLACKS = (1.0, 2.0, 6.0)  # each accepts this many times the least error after a load, for a more robust loop
+_EASED = 1.5  # the factor by which a schedule may cost more over steps across the whole range
 _ROWS = 24_000
 
 
@@ -116,7 +117,9 @@ class MoveStudy(Study):
         peaks = [max(each.finding.margins["peak_sensitivity"] or 0, USUAL_PEAK) for each in passed]
         robust = [each for each, peak in zip(passed, peaks, strict=True) if peak <= 1.1 * min(peaks)]
         least = min(each.finding.cost or 0 for each in robust)
-        return next(each for each in robust if (each.finding.cost or 0) <= 1.05 * least)
+        # A schedule eases into set points, but rejects loads faster wherever the plant is weak or slow.
+        allowed = 1 if self.checks.designer.problem.states_cost else _EASED
+        return next(each for each in reversed(robust) if (each.finding.cost or 0) <= allowed * least)
 
     @torch.no_grad()
     def _rehearsal(self, q: QFunction) -> Recording:

@@ -30,6 +30,7 @@ _HORIZONS = 5  # in the log's length, where no discount is given
 _BACK_OFF = 2.0  # from a limit, in deviations of the sensor's noise
 _FORESIGHT = 1.5  # of a guard, over its bandwidth: the model's errors must die out faster than it nears the limit
 _NOISE = 3.0  # such deviations that a first reading may be off
+_SETTLED = 0.5  # of the bandwidth: the rate at which the schedule follows its signal
 _FAR = 1e9  # spreads: no limit
 
 
@@ -108,20 +109,24 @@ class TrackerDesigner:
 
     def plan(self, scheduled: bool = False, slack: float = 1.0) -> Plan:
         """One loop for every operating point, or one for each knot. `slack` trades speed for robustness."""
-        along, demands = self.points.along, replace(self._demands, slack=slack)
+        along, demands = self.points.along, replace(self._demands, slack=slack, eases=scheduled)
         if scheduled:
             groups = [(along[i], along[max(0, i - 1) : i] + along[i + 1 : i + 2]) for i in range(0, len(along), 2)]
-            groups[len(groups) // 2][1].extend(self.points.across)
+            for each in self.points.across:  # the nearest knot must cope with it
+                min(groups, key=lambda group: (group[0].level - each.level)[self.points.variable].abs())[1].append(each)
+            main = [_Local.of(Tuner(*group, self.goal, demands)) for group in groups]
         else:
-            centre = max(along, key=self._strength)
-            groups = [(centre, [each for each in self.points.all if each is not centre])]
-        main = [_Local.of(Tuner(*group, self.goal, demands)) for group in groups]
+            ranked = sorted(along, key=self._strength)
+            centres = {id(each): each for each in (ranked[-1], ranked[len(ranked) // 2], ranked[0])}.values()
+            rivals = [(centre, [each for each in self.points.all if each is not centre]) for centre in centres]
+            tuned = [(_Local.of(Tuner(*group, self.goal, demands)), group) for group in rivals]
+            main, groups = ([each] for each in min(tuned, key=lambda each: each[0].found.merit))
         return self._assemble(main, [[self._guard(group, output, demands) for group in groups] for output in self.guarded])
 
     def _guard(self, group: tuple[Point, list[Point]], output: int, demands: Demands) -> _Local:
         """It has its own observer. One tuned for a gentle loop is noisy, and a guard on it would trip far too soon."""
         peak = max(demands.peak, USUAL_PEAK) if demands.insists else _GUARD_PEAK
-        demands = replace(demands, peak=peak, insists=False, charges_moves=False, kicks=False)
+        demands = replace(demands, peak=peak, insists=False, charges_moves=False, kicks=False, eases=False)
         bare = _Local.of(Tuner(*group, holding(output, self.n, self.m), demands))
         return _Local.of(Tuner(*group, holding(output, self.n, self.m, _FORESIGHT / bare.bandwidth), demands))
 
@@ -229,6 +234,11 @@ class TrackerDesigner:
         transition = torch.block_diag(*(each.found.observer.transition[0].T for each in every))
         scales = torch.cat([1 / self.y, heeds / self.d, 1 / self.u])
         intake = torch.cat([each.found.observer.intake[0].T for each in every], 1) * scales[:, None]
+        if len(locals_) > 1:  # the last entry of z is what the schedule's signal has lately done
+            fade = math.exp(-_SETTLED * max(each.bandwidth for each in locals_))
+            column = torch.zeros_like(intake[:, :1])
+            column[[*range(n), *range(n + len(self.d), len(intake)), *range(n, n + len(self.d))][self.points.variable]] = fade
+            transition, intake = torch.block_diag(transition, column.new_tensor([[fade]])), torch.cat([intake, column], 1)
         slowest, length = float(torch.linalg.eigvals(transition).abs().max()), typical_length(rows)
         settling, quickest = max(each.rows for each in locals_), min(locals_, key=lambda each: each.rows)
         depth = max(1, min(math.ceil(3 / max(1 - slowest, 1e-6)), settling, length // 8))
@@ -285,6 +295,8 @@ class TrackerDesigner:
         n, schedule, variable = self.n, Schedule(), self.points.variable
         places = [*range(n), *range(memory.reading, memory.reading + self.m), *range(n + len(self.tracked), memory.reading)]
         schedule.reading = torch.eye(memory.size, dtype=torch.float64)[:, places[variable], None].clone()
+        if len(locals_) > 1:
+            schedule.reading[memory.filtered.stop - 1] = -1
         schedule.knots = torch.stack([each.tuner.point.level[variable] for each in locals_])
         return schedule
 

@@ -68,9 +68,12 @@ class Points:
             return
         signals = [*watched, *range(model.n, len(self.spread))]
         changes = {signal: self._dependence(signal) for signal in signals}
-        self.variable = max(signals, key=changes.__getitem__)
-        if changes[self.variable] > _ALIKE:
-            self.along = [self.at(self.variable, value) for value in self.levels(self.variable, 2 * KNOTS - 1)]
+        # An input and the output that it holds go together in a log, so a regression may credit either.
+        commanded = range(model.n, model.n + len(model.signals.inputs))
+        self.variable = max(signals, key=lambda each: changes[each] / (2 if each in commanded else 1))
+        along = [self.at(self.variable, value) for value in self.levels(self.variable, 2 * KNOTS - 1)]
+        if self.variation(along) > _ALIKE:
+            self.along = along
         others = [each for each in signals if changes[each] > _ALIKE and each != self.variable]
         self.across = [self.at(signal, value) for signal in others for value in self.levels(signal, 2)]
 
@@ -92,10 +95,15 @@ class Points:
         return Point(self.model, level)
 
     def _dependence(self, signal: int) -> float:
-        """How much the response changes over one signal's range, with the others held, where the plant moves."""
-        speeds = torch.tensor([0.3, 1.0], dtype=torch.float64) / self.model.pace
-        ends = [self.middle.level.index_fill(0, torch.tensor(signal), each) for each in self.levels(signal, 2)]
-        m, scale = len(self.model.signals.inputs), self.spread[: self.model.n, None]
-        low, high = (Point(self.model, each).lean.response(torch.exp(1j * speeds))[0, ..., :m] / scale for each in ends)
-        sizes = [each.abs().square().sum((1, 2)).sqrt() for each in (high - low, low, high)]
-        return math.log1p(float((sizes[0] / sizes[1].minimum(sizes[2]).clamp(min=1e-300)).max()))
+        """With the other signals held."""
+        levels = (self.middle.level.index_fill(0, torch.tensor(signal), each) for each in self.levels(signal, KNOTS))
+        return self.variation([Point(self.model, each) for each in levels])
+
+    def variation(self, points: list[Point]) -> float:
+        """The logarithm of the factor by which their responses differ, at frequencies where the plant moves."""
+        circle = torch.exp(1j * torch.tensor([0.3, 1.0], dtype=torch.float64) / self.model.pace)
+        n, m = self.model.n, len(self.model.signals.inputs)
+        responses = torch.stack([each.lean.response(circle)[0, ..., :m] for each in points])
+        responses = (responses * self.spread[n : n + m] / self.spread[:n, None]).flatten(2)
+        gaps = (responses[:, None] - responses).norm(dim=-1) / responses.norm(dim=-1).clamp(min=1e-300)
+        return math.log1p(float(gaps.max()))

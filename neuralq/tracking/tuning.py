@@ -68,6 +68,7 @@ class Demands:
         charges_moves: whether the goal's own weight on moves is the user's, and so to be kept if it can be.
         slack: the factor by which the load's error may exceed the least, for a more robust loop.
         kicks: whether its first move after a step in the set point matters.
+        eases: whether it takes such a step no faster than it watches, and so without large swings of the input.
     """
 
     peak: float
@@ -79,6 +80,7 @@ class Demands:
     charges_moves: bool
     slack: float = 1.0
     kicks: bool = True
+    eases: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class Tuning:
     observer: Observers
     scores: Scores
     bounds: "Bounds"
+
+    @property
+    def merit(self) -> float:
+        """For comparing loops that were scored on the same plants. Less is better."""
+        return float(self.scores.error * self.scores.excess.clamp(min=1) ** 8)
 
 
 class Tuner:
@@ -181,11 +188,12 @@ class Tuner:
     def _score(self, laws: Tensor, goal: Goal) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         demands, (misfit, band), speeds = self.demands, self.surrogate.misfit, self.frequencies
         peaks, excesses, noises, errors = [], [], [], []
-        for plants in self.plants:
+        for plants, notches in zip(self.plants, self._notches, strict=True):
             sensitivity = _inverse(torch.eye(self.m) - _times(laws, plants[0]))
             fed, size = _times(sensitivity, laws), largest_gain(sensitivity)
             moved = _times(_times(fed[:, None], plants[1:] - plants[0]), sensitivity[:, None])
             doubt = (_power(moved).sum((-1, -2)).mean(1) * (FOLDS - 1)).sqrt()
+            doubt = doubt.hypot(torch.linalg.matrix_norm(_times(_times(fed.abs(), notches), sensitivity.abs())))
             if misfit:
                 unknown = largest_gain(sensitivity - _times(sensitivity, sensitivity))
                 doubt = doubt.hypot(misfit / 2 * (speeds / band).clamp(min=1) * unknown)
@@ -197,9 +205,8 @@ class Tuner:
             sharp = density * _power(self.circle - 1)[:, None]
             jitter, chatter = (torch.trapezoid(each, speeds, dim=-2).sqrt() for each in (density, sharp))
             noises.append((jitter / demands.jitter).maximum(chatter / demands.chatter).amax(-1))
-            if not errors:
-                errors.append(self._error(_times(plants[0], sensitivity), goal))
-            if demands.charges_moves and len(errors) < 2:  # the user's cost is for upsets at the outputs too
+            errors.append(self._error(_times(plants[0], sensitivity), goal))
+            if demands.charges_moves:  # the user's cost is for upsets at the outputs too
                 errors.append(self._error(torch.eye(self.n) + _times(plants[0], fed), goal))
         worst = (torch.stack(each).amax(0) for each in (peaks, excesses, noises))
         return next(worst), next(worst), next(worst), torch.stack(errors).log().mean(0).exp()
@@ -218,7 +225,8 @@ class Tuner:
             return 1 + speeds.isfinite()[:, None]
         kicks = gains[..., tracked].abs() @ demands.sensor[tracked].clamp(min=_FINEST) * demands.kicks
         rough = (kicks / demands.jitter).amax(-1, keepdim=True).clamp(min=1)
-        return rough**0.15 * (watches[:, 0] - speeds[:, None]).clamp(0, 3).exp()
+        lead = speeds[:, None] - watches[:, 0]
+        return rough**0.15 * (lead if demands.eases else -lead).clamp(0, 3).exp()
 
     def _refine(self, model: Increments, found: Tuning, reach: float) -> Tuning:
         offsets = torch.linspace(-reach, reach, _FINE, dtype=torch.float64)
@@ -268,6 +276,12 @@ class Tuner:
         sizes = (self._power * outputs.square()).sum(-1).flip(0).cummax(0).values.flip(0).clamp(min=1e-300).log()
         inside = np.interp(speeds.numpy(), logs.numpy(), sizes.numpy())
         return (torch.from_numpy(inside) - 4 * (speeds - logs[-1]).clamp(min=0)).exp()
+
+    @cached_property
+    def _notches(self) -> list[Tensor]:
+        """How far each response dips below its surroundings. A zero may be the fit's own, and is not to be inverted."""
+        sizes = [plants[0].abs() for plants in self.plants]
+        return [each.cummax(0).values.minimum(each.flip(0).cummax(0).values.flip(0)) - each for each in sizes]
 
     @cached_property
     def _logs(self) -> Tensor:
