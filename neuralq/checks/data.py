@@ -90,9 +90,9 @@ def _input_acts(found: Identified) -> Check:
         "input has an effect",
         math.sqrt(max(0.0, found.tables.evidence * float(gain.max()) - count + 1)) - math.sqrt(count) + 1,
         _CLEAR,
-        f"The data show no effect of the input ({', '.join(model.signals.inputs)}) that can be told from noise and from the "
-        "state's own effect. Check that it is the right column, then record for longer, with larger and more frequent "
-        "changes of input that do not come from feedback.",
+        f"The data show no effect of the input ({', '.join(model.signals.inputs)}) that can be told from noise and "
+        "from the state's own effect. Check that it is the right column, then record for longer, with larger and more "
+        "frequent changes of input that do not come from feedback.",
     )
 
 

@@ -77,7 +77,7 @@ def _on_time(rows: Rows, places: Tensor, columns: Tensor, moved: Tensor, reach: 
         # A smooth input is no evidence, nor one that is only a copy of the next measurement.
         own = unexplained(torch.cat([columns, moved], 1), ahead).var(0)
         leads = (
-            alike
+            bool(alike)
             and later.norm() > now.norm() / 4
             and (surprise > 1e-3 * ahead.var(0)).all()
             and (own > 1e-3 * surprise).all()

@@ -57,8 +57,8 @@ class MoveChecks:
             finding.checks.append(Check.at_most("keeps its limits", answers.excess, _EXCESS, reason))
         if not q.is_solved:
             reason = (
-                f"Learning has fallen far short: the controller would cost {answers.cost:.4g}, where a linear one would "
-                f"cost {self._reference:.4g}. Use the default kind of Q-function, or train for longer."
+                f"Learning has fallen far short: the controller would cost {answers.cost:.4g}, where a linear one "
+                f"would cost {self._reference:.4g}. Use the default kind of Q-function, or train for longer."
             )
             finding.checks.append(Check.at_most("near the best", answers.cost, _SHORT * self._reference, reason))
         return finding
@@ -76,7 +76,8 @@ class MoveChecks:
 
     @cached_property
     def _reference(self) -> float:
-        return self._scenarios.run(Feedback(self.solved(self.plan)).hurried(), self.plan.frequency / 2).cost
+        plan = self.designer.plan_for_learning
+        return self._scenarios.run(Feedback(self.solved(plan)).hurried(), plan.frequency / 2).cost
 
     def _law_near(self, feedback: Feedback, point: Point) -> LinearLaw:
         """At rest on the set points. Each nudge is small beside what the Q-function sees, and beside the reach."""

@@ -50,14 +50,14 @@ class Scenarios:
                 points.at(signal, each.clamp(lowest, highest)).level for each in (low, middle, high, *ends)
             )
             pairs += [(low, top), (high, bottom), *[(low, middle), (high, middle)] * (not model.is_linear)]
-        starts, ends = (torch.stack(each) for each in zip(*pairs, strict=True))
+        starts, finishes = (torch.stack(each) for each in zip(*pairs, strict=True))
         y, self.driving = starts.tensor_split([self.n], 1)
-        self.wanted, self.x = ends[:, designer.tracked], model.rest_state(y, self.driving)
+        self.wanted, self.x = finishes[:, designer.tracked], model.rest_state(y, self.driving)
         self.x, self.box = self.x.expand(len(model.witness), -1, -1), designer.box * designer.u
         self.u = self.driving[:, : self.m] = self.driving[:, : self.m].clamp(self.box[0], self.box[1])
         self.drift = model.advance(self.x, self.driving.expand(len(self.x), -1, -1), model.witness) - self.x
         # A load that the input answers by moving toward its middle leaves it room.
-        aside = ends[:, self.n : self.n + self.m] - points.middle.level[self.n : self.n + self.m]
+        aside = finishes[:, self.n : self.n + self.m] - points.middle.level[self.n : self.n + self.m]
         self.load = (_LOAD * designer.u).minimum(0.1 * (self.box[1] - self.box[0])).copysign(aside)
 
     def run(self, feedback: Feedback, bandwidth: float) -> Answers:
@@ -90,7 +90,7 @@ class Scenarios:
         for each in phases:
             restless |= swinging(each, n, stillness(model), spread) & ~self._is_still(each[-chunk:]) & ~lost
         return Answers(
-            sum(self._cost(each[:, 0], start) for each, start in zip(phases, (self.u, phases[0][-1, 0, :, n:]), strict=True)),
+            sum(self._cost(each[:, 0]) for each in phases),
             float(lost.double().mean()),
             float(restless.double().mean()),
             max(self._offset(each[-2 * chunk :, 0]) for each in phases),
@@ -128,14 +128,6 @@ class Scenarios:
         beyond = (y - highest).maximum(lowest - y).amax(0) * ((began >= lowest) & (began <= highest))
         return float((beyond.nan_to_num(0) / self.designer.y).max().clamp(min=0))
 
-    def _cost(self, signals: Tensor, start: Tensor) -> float:
-        """With set points, the other signals count from where they end, as in the Q-function's own cost."""
-        cost, tracked, period = self.designer.cost, self.designer.tracked, self.model.period
-        rates = signals.diff(dim=0, prepend=torch.cat([signals[0, :, : self.n], start], 1)[None]) / period
-        levels, width = signals, signals.shape[-1]
-        if tracked:
-            rests = signals[-1].index_copy(1, torch.tensor(tracked), self.wanted)
-            levels = cost.base[:width] + signals - rests
-        wanted = cost.base[tracked].expand(*signals.shape[:-1], -1)
-        costs = cost.stated(torch.cat([levels, wanted, rates], -1)) - cost.stated(cost.base)
-        return float(costs.sum(0).mean().nan_to_num(math.inf)) * period
+    def _cost(self, signals: Tensor) -> float:
+        costs = self.designer.cost.incurred(signals[1:], signals[:-1], signals[-1], self.wanted)
+        return float(costs.sum(0).mean().nan_to_num(math.inf)) * self.model.period

@@ -104,7 +104,9 @@ def export(run: Run, onnx: Annotated[Path, typer.Option(metavar="FILE", help="Th
         from neuralq.runs.checkpoint import load
 
         export_onnx(q := load(run), onnx)
-        typer.echo(f"Wrote {onnx}. Call it every {q.domain.period:g} with {', '.join(q.domain.signals.states)}.")
+        signals = q.domain.signals
+        names = [*signals.states, *(f"setpoint({name})" for name in q.problem.track), *signals.disturbances]
+        typer.echo(f"Wrote {onnx}. Call it every {q.domain.period:g} with {', '.join(names)}.")
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import importlib
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,9 +25,9 @@ from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF, Basis, Formulas, Indicators, Polynomial
-from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.qfunctions.move_domain import domain_for
 from neuralq.solvers.choice import SOLVERS
 
 
@@ -60,10 +61,13 @@ def problems(config: Config, source: Plant | Gym | None) -> list[Problem]:
     """A plant's or an environment's own limits and angles hold unless the config gives others."""
     if isinstance(source, Gym):
         return [source.problem(**each) for each in config.problems()]
-    own: dict[str, Any] = (
-        {"angles": source.angles, "limits": {} if config.problem.choices else source.limits} if source else {}
-    )
-    return [Problem(**own | each) for each in config.problems()]
+    if source is None:
+        return [Problem(**each) for each in config.problems()]
+    inputs, limits = source.named().inputs, config.problem.limits
+    if not config.problem.choices and limits != {} and not set(limits or ()) & set(inputs):
+        limits = {name: list(each) for name, each in source.limits.items() if name in inputs} | (limits or {})
+    own: dict[str, Any] = {"angles": source.angles}
+    return [replace(Problem(**own | each), limits=limits or {}) for each in config.problems()]
 
 
 def log(config: Config, files: list[str] | None = None) -> Recording:
@@ -101,7 +105,7 @@ def recording(config: Config, source: Plant, problem: Problem, on: torch.device)
 def q_function(config: Config, problem: Problem, data: Recording, seed: int) -> QFunction:
     section = config.q
     history = History(**section.history.given()) if section.history else None
-    domain = Domain.from_data(problem, data, history=history, scale_inputs=section.kind != "formulas")
+    domain = domain_for(problem, data, history, section.kind != "formulas")
     if section.kind is None:
         return main_kind(examine(problem, data), domain, seed)
     if section.kind == "mlp":

@@ -37,6 +37,7 @@ class LogSection(Section):
     states: Columns | None = None
     outputs: Columns | None = None
     inputs: Columns
+    disturbances: Columns | None = None
     hold: bool = True
     trajectory: Column | None = None
 
@@ -89,7 +90,10 @@ class ProblemSection(Section):
     R: Matrix | None = None
     discount: Annotated[float, Field(ge=0)] | None = None
     angles: list[str] | None = None
+    track: list[str] | str | None = None
     limits: dict[str, list[Annotated[float, Field(allow_inf_nan=True)]]] | None = None
+    rates: dict[str, Positive] | None = None
+    peak_sensitivity: Positive | None = None
     choices: dict[str, list[float]] | None = None
     weight: str | None = None
     rho: Positive | None = None
@@ -224,15 +228,16 @@ class Config(Section):
         if self.in_rounds and self.excitation and (set(self.excitation.given()) - {"amplitude"}):
             raise ValueError("in rounds, [excitation] takes amplitude alone. Remove the rest, or remove rounds")
         for arguments in self.problems():
-            if not self.gym and not {"cost", "Q", "R"} & set(arguments):
-                raise ValueError("[problem] needs a cost: a formula as cost, or Q and R")
-            if not self.gym and "discount" not in arguments:
+            if not self.gym and not ({"cost", "Q", "R"} & set(arguments) or self.problem.track):
+                raise ValueError("[problem] needs a cost (a formula as cost, or Q and R), or what to track")
+            if not self.gym and "discount" not in arguments and not self.problem.track:
                 raise ValueError("[problem] needs a discount: a rate per unit of time, or 0 for total cost")
             problem = Problem(discount=arguments.pop("discount", 1), **arguments)
             if self.log:
                 problem.check_names(
                     list(name_columns(self.log.states or self.log.outputs or [], "x")),
                     list(name_columns(self.log.inputs, "u")),
+                    list(name_columns(self.log.disturbances or [], "d")),
                 )
         return self
 

@@ -13,14 +13,16 @@ from neuralq.cli import build, report
 from neuralq.cli.config import Config
 from neuralq.cli.folder import RunFolder
 from neuralq.control import trials
+from neuralq.control.steps import step_responses
 from neuralq.errors import InputError
 from neuralq.files import write_atomically
 from neuralq.pipeline.fit import assess
 from neuralq.plants.environments import Gym
 from neuralq.plants.plant import Plant
 from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.runs.checkpoint import load
-from neuralq.runs.figures import plot_trial
+from neuralq.runs.figures import plot_steps, plot_trial
 
 
 def evaluate(
@@ -32,6 +34,7 @@ def evaluate(
     if logs and not config.log:
         raise InputError("--log needs a run that was trained on a [log], whose config names the columns.")
     source = build.plant(plant, {}) if plant else None if logs else build.environment(config)
+    stepped = source if isinstance(source, Plant) else None
     if source is not None:
         summary = compare_with_idling(q, source, path.with_suffix(".png"), episodes, seed)
     else:
@@ -39,7 +42,10 @@ def evaluate(
             typer.echo("This is the training log, so nothing is held out. Give another with --log FILE.")
         result = assess(q, build.log(config, logs))
         typer.echo(report.describe(result))
-        summary = result.summary()
+        summary, stepped = result.summary(), result.surrogate
+    if stepped is not None and isinstance(q.domain, MoveDomain):
+        save_figure(plot_steps(step_responses(q, stepped, seed), q), figure := path.with_name(f"{path.stem}-steps.png"))
+        typer.echo(f"Steps in the set points and loads, on the {'plant' if source else 'surrogate'}, are in {figure}.")
     write_atomically(path, json.dumps(summary, indent=2).encode())
     typer.echo(f"Written to {path}" + (f", with rollouts in {path.with_suffix('.png')}." if source else "."))
     return summary

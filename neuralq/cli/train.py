@@ -15,6 +15,7 @@ from neuralq.cli.config import Config
 from neuralq.cli.durability import Checkpoints
 from neuralq.cli.evaluate import compare_with_idling, save_figure
 from neuralq.cli.folder import RunFolder
+from neuralq.control.steps import step_responses
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
@@ -25,8 +26,9 @@ from neuralq.pipeline.rounds import Rounds, fit_in_rounds
 from neuralq.plants.builtin import Agents
 from neuralq.plants.environments import Gym, Simulated
 from neuralq.plants.plant import Plant
+from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.runs.checkpoint import save
-from neuralq.runs.figures import plot
+from neuralq.runs.figures import plot, plot_steps
 from neuralq.runs.monitors import ProgressBar, TensorBoard
 from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Callback, Progress, State
@@ -152,7 +154,11 @@ def _write(result: Result, folder: RunFolder, job: _Job) -> dict[str, Any]:
     typer.echo(report.describe(result))
     if result.surrogate is not None:
         save(result.surrogate, folder.surrogate)
-    if job.data and result.bellman_error is not None:
+    if isinstance(result.q.domain, MoveDomain):
+        if not result.reasons and result.surrogate is not None:
+            steps = step_responses(result.q, job.plant or result.surrogate)
+            save_figure(plot_steps(steps, result.q), folder.path / "steps.png")
+    elif job.data and result.bellman_error is not None:
         save_figure(plot(result.q, job.data), folder.path / "value_and_policy.png")
     if job.plant and not result.reasons:
         summary |= compare_with_idling(result.q, job.plant, folder.path / "closed_loop.png")

@@ -16,7 +16,8 @@ from neuralq.qfunctions.base import QFunction
 class Feedback(nn.Module):
     """The controller as a pure function: (reading, what its memory kept) to (input, what it keeps).
 
-    A reading is the measurement, followed by any set points and disturbances. It holds a frozen copy of the Q-function, on the CPU.
+    A reading is the measurement, followed by any set points and disturbances.
+    It holds a frozen copy of the Q-function, on the CPU.
     """
 
     def __init__(self, q: QFunction) -> None:
@@ -128,11 +129,16 @@ class Controller:
         try:
             return np.concatenate([np.broadcast_to(each, y.shape[:-1] + each.shape[-1:]) for each in parts], -1)
         except ValueError:
-            raise InputError("Give one set point and disturbance for each plant. If these have changed, reset().") from None
+            raise InputError(
+                "Give one set point and disturbance for each plant. If these have changed, reset()."
+            ) from None
 
     def _warn_if_beyond(self, wanted: np.ndarray) -> None:
         for name, values, (low, high) in zip(self.tracked, wanted.T, self._reached.T, strict=True):
-            if np.abs(values - (low + high) / 2).max() > 0.52 * (high - low) and name not in self.feedback.q.problem.angles:
+            if (
+                np.abs(values - (low + high) / 2).max() > 0.52 * (high - low)
+                and name not in self.feedback.q.problem.angles
+            ):
                 self._warned = True
                 warnings.warn(
                     f"The set point of {name} lies outside the log, which covers {low:.4g} to {high:.4g}. The loop was "

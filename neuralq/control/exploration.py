@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from neuralq.control.controller import Controller
+from neuralq.plants.environments import Actor
 from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
 
@@ -18,7 +18,7 @@ class Explorer:
     An input without limits is excited within ±`amplitude`.
     """
 
-    def __init__(self, controller: Controller | None, inputs: InputSet, amplitude: np.ndarray, seed: list[int]) -> None:
+    def __init__(self, controller: Actor | None, inputs: InputSet, amplitude: np.ndarray, seed: list[int]) -> None:
         self.controller, self.inputs, self.random = controller, inputs, np.random.default_rng(seed)
         self.lower, self.upper = inputs.lower.numpy(), inputs.upper.numpy()
         self.bounded = np.isfinite(self.upper - self.lower)
@@ -64,16 +64,3 @@ class Leash:
         costs = self.cost(torch.tensor(x), torch.tensor(u).double()).numpy() if known else np.array([sampled])
         self.low, self.high = costs[age < 3].min(initial=self.low), costs[age < 3].max(initial=self.high)
         return (age >= 5) & (costs > self.high + 2 * max(self.high - self.low, abs(self.high), abs(self.low)))
-
-
-class Idle:
-    """Doing nothing: the admissible input nearest to zero."""
-
-    def __init__(self, inputs: InputSet) -> None:
-        self.input = torch.zeros_like(inputs.lower).clamp(inputs.lower, inputs.upper).cpu().numpy()
-
-    def reset(self) -> None:
-        pass
-
-    def __call__(self, measurement: Any) -> np.ndarray:
-        return np.tile(self.input, (len(measurement), 1))

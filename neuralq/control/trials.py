@@ -1,21 +1,24 @@
 """Scoring a controller in closed loop."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from neuralq.control.controller import Controller
-from neuralq.control.exploration import Idle
+from neuralq.data.recording import Signals
 from neuralq.data.rows import Rows
 from neuralq.data.windows import Steps
 from neuralq.errors import InputError
 from neuralq.plants.environments import Environment, Gym, Simulated
 from neuralq.plants.plant import Plant
 from neuralq.plants.python_control import as_plant
+from neuralq.problem.input_set import InputSet
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.move_domain import MoveDomain
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,12 @@ class Trial:
     totals: Tensor
 
     @staticmethod
-    def of(rows: Rows, domain: Domain) -> "Trial":
+    def of(rows: Rows, domain: Domain, setpoint: Tensor | None = None) -> "Trial":
+        if isinstance(domain, MoveDomain):
+            rates = domain.costs_along(rows, usual_setpoint(domain) if setpoint is None else setpoint).cpu()
+            rates, episode = rates * (rows.remaining() > 0) * domain.period, rows.starts.cumsum(0) - 1
+            fading = torch.exp(-domain.problem.discount * rows.time).nan_to_num(1)
+            return Trial(rows, episode.bincount(rates * fading), episode.bincount(rates))
         steps = domain.steps(rows.to(domain.low.device))
         rates = torch.where(steps.rows.remaining() > 0, steps.rates, 0).cpu() * domain.period
         episode = rows.starts.cumsum(0) - 1
@@ -52,35 +60,59 @@ def evaluate(
     episodes: int = 100,
     seed: int = 1000,
     idle: bool = False,
+    setpoint: Any = None,
 ) -> Trial:
-    """Run the controller, or with `idle` do nothing, on a plant or a `Gym`. Episode i of a `Gym` has seed + i."""
+    """Run the controller, or with `idle` do nothing, on a plant or a `Gym`. Episode i of a `Gym` has seed + i.
+
+    The set points are by default in the middle of the training log. Any disturbances stay at their usual values.
+    """
     if not isinstance(environment, Gym | Simulated):
         environment = _simulated(as_plant(environment), q.domain)
-    theirs, mine = environment.signals, q.domain.signals
-    if not set(mine.states) <= set(theirs.states) or list(mine.inputs) != list(theirs.inputs) or q.domain.agents:
-        raise InputError(
-            f"The controller maps {', '.join(mine.states)} to {', '.join(mine.inputs)}, but the plant has the states "
-            f"{', '.join(theirs.states[:12])} and the inputs {', '.join(theirs.inputs[:12])}. Name them alike."
-        )
-    measured = [list(theirs.states).index(name) for name in mine.states]
-    length = environment.episode_steps
-    actor = Idle(q.domain.inputs) if idle else _Measuring(q.controller(), measured)
+    measured, length = measured_among(environment.signals, q.domain), environment.episode_steps
+    wanted = usual_setpoint(q.domain) if setpoint is None else torch.as_tensor(setpoint, dtype=torch.float64).flatten()
+    actor = Operator(None if idle else q.controller(), q.domain, measured, wanted.numpy())
     rows = environment.run(actor, episodes * length, length, seed, episodes)
-    return Trial.of(replace(rows, states=rows.states[:, measured]), q.domain)
+    return Trial.of(replace(rows, states=rows.states[:, measured]), q.domain, wanted)
+
+
+def measured_among(theirs: Signals, domain: Domain) -> list[int]:
+    """Where a plant has the states that a controller measures."""
+    mine = domain.signals
+    if not set(mine.states) <= set(theirs.states) or mine.driving != theirs.driving or domain.agents:
+        raise InputError(
+            f"The controller maps {', '.join(mine.states)} to {', '.join(mine.driving)}, but the plant has the states "
+            f"{', '.join(theirs.states[:12])} and the inputs {', '.join(theirs.driving[:12])}. Name them alike."
+        )
+    return [list(theirs.states).index(name) for name in mine.states]
+
+
+def usual_setpoint(domain: Domain) -> Tensor:
+    return domain.cost.goal[[list(domain.signals.states).index(name) for name in domain.problem.track]].cpu().double()
 
 
 @dataclass(frozen=True)
-class _Measuring:
-    """Shows a controller only the states that it was trained on."""
+class Operator:
+    """Gives a controller its own measurements and set points, and the plant its usual disturbances.
 
-    controller: Controller
-    measured: list[int]
+    With no controller it does nothing: it gives the admissible input nearest to zero.
+    """
+
+    controller: Controller | None
+    domain: Domain
+    measured: list[int] | slice
+    setpoint: np.ndarray
 
     def reset(self) -> None:
-        self.controller.reset()
+        if self.controller:
+            self.controller.reset()
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.controller(x[:, self.measured])
+        if self.controller:
+            u = self.controller(x[:, self.measured], setpoint=self.setpoint if self.setpoint.size else None)
+        else:
+            inputs = InputSet(self.domain.problem, self.domain.signals.inputs)
+            u = np.tile(np.clip(0, inputs.lower.numpy(), inputs.upper.numpy()), (len(x), 1))
+        return np.concatenate([u, np.tile(self.domain.usual_disturbance.cpu().numpy(), (len(x), 1))], 1)
 
 
 def _simulated(plant: Plant, domain: Domain) -> Simulated:

@@ -50,9 +50,9 @@ class Scaling(nn.Module):
         self.circle_centre = torch.cat([self.centre, centre])
         self.circle_matrix = torch.block_diag(self.matrix, torch.diag(1 / scales))
 
-    def project(self, x: Tensor, matrix: Tensor) -> None:
+    def project(self, centre: Tensor, matrix: Tensor) -> None:
         """In place of `calibrate`, where only these combinations of the state matter."""
-        self.centre, self.matrix = x.mean(0), matrix / centre_and_scale(x @ matrix)[1]
+        self.centre, self.matrix = centre.clone(), matrix
         self.angles = self.angles.long()
 
     def forward(self, x: Tensor, periodic: bool = True) -> Tensor:

@@ -117,11 +117,6 @@ class Tracking(Memory, nn.Module):
         z = error.clamp(-self.noise, self.noise) @ self.seeding
         return nn.functional.pad(torch.cat([y, u, u, z], -1), (0, 3 * len(self.tracked)))
 
-    def settled(self, x: Tensor) -> Tensor:
-        """The state at rest, on the set points, at the same operating point."""
-        still = torch.zeros_like(x[..., self.filtered.start : self.aims.start])
-        return torch.cat([x[..., : self.filtered.start], still, x[..., self.tracked]], -1)
-
     def follow(self, rows: Rows, is_angle: Tensor, carried: Any = None) -> tuple[Rows, Any]:
         """Set points do not move the plant, so any stretch of a log can be given its own. Inputs become moves."""
         last, age, wanted = carried or (None, 0, None)
@@ -158,7 +153,9 @@ class Tracking(Memory, nn.Module):
 
     def is_like(self, other: Memory) -> bool:
         return (
-            isinstance(other, Tracking) and super().is_like(other) and torch.equal(self.intake.cpu(), other.intake.cpu())
+            isinstance(other, Tracking)
+            and super().is_like(other)
+            and torch.equal(self.intake.cpu(), other.intake.cpu())
         )
 
     def describe(self) -> dict[str, Any]:

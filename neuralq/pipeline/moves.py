@@ -2,18 +2,15 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from neuralq.checks.judges import Judge
 from neuralq.checks.moves import MoveChecks
-from neuralq.control.controller import Feedback
-from neuralq.data.recording import Recording, Signals
-from neuralq.data.rows import Rows
+from neuralq.data.recording import Recording
 from neuralq.errors import InputError
 from neuralq.pipeline.candidates import Candidate, Study
-from neuralq.plants.rollout import roll_out
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.move_domain import MoveDomain
@@ -24,7 +21,6 @@ from neuralq.tracking.design import USUAL_PEAK, Plan
 
 _SLACKS = (1.0, 2.0, 6.0)  # each accepts this many times the least error after a load, for a more robust loop
 _EASED = 1.5  # the factor by which a schedule may cost more over steps across the whole range
-_ROWS = 24_000
 
 
 def study_for(judge: Judge, method: Method, reporter: Reporter, device: torch.device | None) -> Study:
@@ -46,7 +42,7 @@ class MoveStudy(Study):
         return Candidate(Quadratics(self.judge.domain), {})
 
     def first_choice(self) -> QFunction:
-        return LinearQ(self.checks.blank.under(self.checks.plan, self.data), self.data)
+        return LinearQ(self.checks.blank.under(self.checks.designer.plan_for_learning, self.data), self.data)
 
     def instruments_for(self, q: QFunction) -> None:
         """The observer has filtered the noise already."""
@@ -95,7 +91,11 @@ class MoveStudy(Study):
         super().check(candidate)
         designer, peak = self.checks.designer, candidate.finding.margins.get("peak_sensitivity") or 0
         problem, model = designer.problem, designer.model
-        if candidate.finding.passed and peak > 1.03 * USUAL_PEAK and not (problem.states_cost or problem.peak_sensitivity):
+        if (
+            candidate.finding.passed
+            and peak > 1.03 * USUAL_PEAK
+            and not (problem.states_cost or problem.peak_sensitivity)
+        ):
             candidate.notes.append(
                 f"A peak sensitivity of {USUAL_PEAK} is out of reach, as it often is for an unstable plant. This "
                 f"controller's is {peak:.3g}."
@@ -121,44 +121,10 @@ class MoveStudy(Study):
         allowed = 1 if self.checks.designer.problem.states_cost else _EASED
         return next(each for each in reversed(robust) if (each.finding.cost or 0) <= allowed * least)
 
-    @torch.no_grad()
     def _rehearsal(self, q: QFunction) -> Recording:
-        """Runs from rest toward nearby set points, under the designed loop plus random moves."""
-        designer, guide = self.checks.designer, Feedback(self.checks.solved(self.checks.plan)).hurried()
-        domain = copy.deepcopy(q.domain).to("cpu", torch.float64)
-        assert isinstance(domain, MoveDomain)
-        model, memory, n, m = designer.model, domain.memory, designer.n, designer.m
-        generator, length = torch.Generator().manual_seed(self.method.seed), min(2 * memory.stretch, 200)
-        starts = [each.level for each in designer.points.all]
-        levels = torch.stack(starts)[torch.arange(_ROWS // length) % len(starts)]
-
-        def draw(size: Tensor) -> Tensor:
-            return size * torch.randn(len(levels), len(size), generator=generator, dtype=torch.float64)
-
-        y, u, upsets = levels.tensor_split([n, n + m], 1)
-        if not memory.tracked:  # any level is a rest under some load
-            y, u = domain.cost.base[:n] + draw(designer.y), domain.cost.base[n : n + m] + draw(designer.u)
-        x = model.rest_state(y, torch.cat([u, upsets], 1))
-        drift = model.advance(x, torch.cat([u, upsets], 1), model.lean[0], friction=False) - x
-        loudness, seen = draw(torch.ones(1)).abs(), []
-        given = torch.cat([y[:, memory.tracked] + loudness * draw(memory.wander) / 2, upsets], 1)
-        first = torch.cat([y, given], 1)
-
-        def law(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-            reading, (own, guiding) = torch.cat([x[:, :n], given], 1), kept.tensor_split([memory.width(n, m)], 1)
-            states = [memory.state(reading, own, model.is_angle), guide.state(reading, guiding)]
-            states[0][:, memory.aims] = states[1][:, guide.q.domain.memory.size - len(memory.tracked) :] = given[:, : len(memory.tracked)]
-            u = guide.act(states[1], limited=False) + loudness * draw(domain.inputs.scale) / 2
-            seen.append(states[0])
-            kept = [each.keep(state, u, own, model.is_angle) for each, state in zip((memory, guide.q.domain.memory), states, strict=True)]
-            return u, torch.cat(kept, 1)
-
-        def advance(x: Tensor, u: Tensor) -> Tensor:
-            return model.advance(x, torch.cat([u, upsets], 1), model.lean[0], friction=False) - drift
-
-        kept = torch.cat([memory.at_rest(first, u, model.is_angle), guide.at_rest(first, u)], 1)
-        _, inputs, _ = roll_out(law, advance, x, kept, length)
-        states, place = torch.stack(seen, 1).flatten(0, 1), torch.arange(length).repeat(len(x))
-        moves = inputs.transpose(0, 1).flatten(0, 1) - states[:, memory.last_input]
-        signals: Signals = domain.signals
-        return Recording(signals, [[Rows(domain.period * place.double(), states, moves, place == 0, place)]])
+        plan = self.checks.designer.plan_for_learning
+        if not q.domain.memory.is_like(plan.memory):
+            raise InputError("This Q-function's observer was made for another log or problem. Make it anew, to rehearse.")
+        rows = plan.lesson.runs(self.method.seed, q.domain.period)
+        rows = replace(rows, states=plan.states_at(rows.states), inputs=rows.inputs * self.checks.designer.u)
+        return Recording(q.domain.signals, [[rows]])

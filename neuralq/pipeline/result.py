@@ -101,4 +101,6 @@ class Result:
                 summary[name] = value
         signals = self.q.domain.signals
         names = {"track": list(self.q.problem.track), "disturbances": list(signals.disturbances)}
-        return summary | {"states": self.q.names, "inputs": list(signals.inputs)} | {k: v for k, v in names.items() if v}
+        return (
+            summary | {"states": self.q.names, "inputs": list(signals.inputs)} | {k: v for k, v in names.items() if v}
+        )

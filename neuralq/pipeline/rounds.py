@@ -13,15 +13,16 @@ from torch import Tensor
 
 from neuralq.checks.check import Check
 from neuralq.checks.judges import Judge, examine
-from neuralq.control.exploration import Explorer, Idle, Leash
-from neuralq.control.trials import Trial
+from neuralq.control.exploration import Explorer, Leash
+from neuralq.control.trials import Operator, Trial, usual_setpoint
 from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError, Rejected
 from neuralq.pipeline.candidates import Candidate, MakeQ, Study
 from neuralq.pipeline.fit import Entry, conclude, fit_each, seeded
+from neuralq.pipeline.moves import MoveStudy
 from neuralq.pipeline.result import Result
-from neuralq.plants.environments import Actor, Environment, Gym, as_environment
+from neuralq.plants.environments import Actor, Environment, Gym, Stop, as_environment
 from neuralq.plants.plant import Plant
 from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
@@ -82,9 +83,10 @@ def fit_in_rounds(
         raise InputError("A plant has no rewards. Give a problem with a cost.")
     problem = environment.problem() if problem is None and isinstance(environment, Gym) else problem
     assert problem is not None
-    problem.check_names(environment.signals.states, environment.signals.inputs)
+    signals = environment.signals
+    problem.check_names(signals.states, signals.inputs, signals.disturbances)
     rounds = Rounds(samples=budget) if isinstance(budget, int) else budget
-    run = _Run(
+    run = (_MoveRun if problem.acts_by_moves(signals.states, signals.disturbances) else _Run)(
         environment,
         problem,
         rounds,
@@ -114,6 +116,7 @@ class _Run:
     method: Method
     device: torch.device
     reporter: Reporter
+    trains = True  # whether each round's checkpoint is of the caller's kind
 
     def __post_init__(self) -> None:
         samples, self.seed = self.rounds.samples, self.method.seed
@@ -137,20 +140,18 @@ class _Run:
         number, q = len(self.collected), self.checkpoints[-1] if self.checkpoints else None
         usable = q is not None and q.is_finite()
         lower, upper = self.environment.bounds
-        inputs = InputSet(self.problem, self.environment.signals.inputs)
+        inputs = InputSet(self.problem, self.environment.signals.driving)
         inputs.lower, inputs.upper = (
             inputs.lower.clamp(min=torch.tensor(lower)),
             inputs.upper.clamp(max=torch.tensor(upper)),
         )
         explorer = Explorer(
-            q.controller() if q and usable else None,
+            self._collector(q) if q and usable else None,
             inputs,
             np.asarray(self.rounds.amplitude),
             [self.seed, number],
         )
-        signals = self.environment.signals
-        cost = Cost(self.problem, signals.states, signals.inputs, separable=False)
-        leash = Leash(cost) if len(self.shares) > 1 else None
+        leash = self._leash() if len(self.shares) > 1 else None
         rows = self.environment.run(explorer, self.shares[number], self.length, self._starts(number), stop=leash)
         self.collected.append(self._counted(rows))
         data = self.reporter.data = self.recording()
@@ -185,7 +186,10 @@ class _Run:
 
         trials = [totals(q.controller()) for q in rivals]
         ranked = sorted(range(len(rivals)), key=lambda i: -max(0.0, _sure_gain(trials[0], trials[i], 0.1)))
-        idle, order = totals(Idle(judge.domain.inputs)), [rivals[i] for i in ranked] or self.checkpoints[-1:]
+        idle, order = (
+            totals(Operator(None, judge.domain, slice(None), np.zeros(0))),
+            [rivals[i] for i in ranked] or self.checkpoints[-1:],
+        )
         for q in order:
             candidate = checked(q)
             if rivals:
@@ -196,6 +200,13 @@ class _Run:
             if candidate.finding.passed or judge.objects:
                 return candidate, judge
         return checked(order[0]), judge
+
+    def _collector(self, q: QFunction) -> Actor:
+        return q.controller()
+
+    def _leash(self) -> Stop:
+        signals = self.environment.signals
+        return Leash(Cost(self.problem, signals.states, signals.inputs, separable=False))
 
     def _learn_afresh(self) -> None:
         """One more checkpoint, by `fit` on every round's rows. It may rehearse, which spends no samples."""
@@ -226,7 +237,7 @@ class _Run:
         while rows := under(f"rows.{len(self.collected)}.", state):
             packed = under(f"q.{len(self.collected)}.", state)
             self.collected.append(self._counted(Rows(**rows)))
-            custom = self.make_q(self.problem, self.recording()).own_module() if self.make_q else None
+            custom = self.make_q(self.problem, self.recording()).own_module() if self.make_q and self.trains else None
             cost = self.problem.cost if callable(self.problem.cost) else None
             self.checkpoints.append(packing.unpack(packed, copy.deepcopy(custom), cost).to(self.device))
         self.reporter.data = self.recording()
@@ -262,6 +273,70 @@ class _Run:
     def _starts(self, number: int) -> int:
         """Seeds of episodes, far from the small ones on which controllers are usually scored."""
         return (1 + self.seed % 1000) * 1_000_000_007 % 2**31 + number * 1_000_003
+
+
+class _MoveRun(_Run):
+    """For a controller of moves. Each round collects under the loop designed so far, at a set point of its own."""
+
+    trains = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.length = self.rounds.length or self.environment.episode_steps  # a load takes long to show
+
+    def choose(self) -> tuple[Candidate, Judge]:
+        study, left = self._study(self.recording()), self.rounds.samples - self.spent
+        if study.judge.objects:
+            return study.unlearned(), study.judge
+        with seeded(self.seed):
+            if self.make_q:
+                study.try_given(self.make_q(self.problem, study.data), thorough=True)
+            else:
+                study.try_all_kinds()
+        best, length = study.best(), min(self.length, left // 2)
+        if best.finding.passed:
+            domain, episodes, trials = best.q.domain, left // (2 * length), []
+            setpoint = self._setpoint(best.q, 0.5)
+            for controller in (best.q.controller(), None):
+                actor = Operator(controller, domain, slice(None), setpoint.numpy())
+                rows = self.environment.run(actor, episodes * length, length, self._starts(len(self.shares)), episodes)
+                trials.append(Trial.of(self._counted(rows), domain, setpoint).totals)
+            best.finding.checks.append(_check_trial(*trials))
+        return best, study.judge
+
+    def _study(self, data: Recording) -> MoveStudy:
+        return MoveStudy(examine(self.problem, data), self.method, Reporter(), self.device)
+
+    def _train(self, data: Recording, q: QFunction | None) -> tuple[QFunction, str]:
+        study = self._study(data)
+        if not study.judge.objects:
+            study.check(study.solved(study.checks.plan))
+        passed = study.candidates and study.best().finding.passed
+        return (study.best().q if passed else q or study.unlearned().q), "surrogate"
+
+    def _collector(self, q: QFunction) -> Actor:
+        share = np.random.default_rng([self.seed, len(self.collected)]).uniform(-1, 1, len(self.problem.track))
+        return Operator(q.controller(), q.domain, slice(None), self._setpoint(q, torch.from_numpy(share)).numpy())
+
+    def _leash(self) -> Stop:
+        """Only a runaway is cut short: nothing says how far from its start a plant is meant to work."""
+        size = 0.0
+
+        def stop(x: np.ndarray, u: np.ndarray, cost: float | None, age: np.ndarray) -> np.ndarray:
+            nonlocal size
+            size = np.abs(x[age < 10]).max(initial=size)
+            return np.abs(x).max(1) > 30 * size
+
+        return stop
+
+    def _setpoint(self, q: QFunction, share: Tensor | float) -> Tensor:
+        """This share of the way from the middle of the data to halfway to their nearer edge."""
+        tracked, middle = (
+            [list(q.domain.signals.states).index(name) for name in self.problem.track],
+            usual_setpoint(q.domain),
+        )
+        low, high = (each[tracked].cpu() for each in (q.domain.low, q.domain.high))
+        return middle + share * torch.minimum(high - middle, middle - low) / 2
 
 
 def _sure_gain(baseline: Tensor, totals: Tensor, guess: float) -> float:

@@ -132,6 +132,8 @@ class Gym:
         }
         discount = min(max(4 / self.episode_steps, 0.01), 0.02) / self.period
         own: dict[str, Any] = {"discount": discount, "limits": {} if given.get("choices") else limits}
+        if given.get("limits") and not set(given["limits"]) & set(self.signals.inputs):
+            given["limits"] = own["limits"] | given["limits"]
         return Problem(**own | given)
 
     def run(

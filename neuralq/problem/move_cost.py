@@ -55,6 +55,24 @@ class MoveCost(Cost):
             return self._unwrapped(errors, u)
         return (errors / self.spread[: y.shape[-1]])[..., self.tracked].square().sum(-1)
 
+    def incurred(self, signals: Tensor, before: Tensor, ends: Tensor, wanted: Tensor) -> Tensor:
+        """The stated cost at rows of (y, u). With set points, the other signals count from where their run `ends`."""
+        width, levels = signals.shape[-1], signals
+        if self.tracked:
+            levels = self.base[:width] + signals - ends
+            levels[..., self.tracked] += ends[..., self.tracked] - wanted
+        nominal = self.base[self.tracked].expand(*signals.shape[:-1], -1)
+        return self.stated(torch.cat([levels, nominal, (signals - before) / self.period], -1)) - self.stated(self.base)
+
+    def chosen(self) -> str:
+        """As a formula, where none was stated. It is scaled to a weight of one on the first error."""
+        names, scales = self.problem.track, self.spread[self.tracked]
+        terms = [f"({name} - setpoint({name}))**2" for name in names] + [f"rate({name})**2" for name in self.inputs]
+        weights = torch.cat([scales**-2, self.weights * self.period**2]) * scales[0] ** 2
+        return " + ".join(f"{weight:.3g}*{term}" for weight, term in zip(weights, terms, strict=True)).removeprefix(
+            "1*"
+        )
+
     def locate(self, level: Tensor, spread: Tensor) -> None:
         """Find `base`: the cheapest rest, with the set points at their `level`. Both arguments are of (y, u)."""
         n, self.spread = len(self.states), spread

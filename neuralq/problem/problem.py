@@ -92,7 +92,10 @@ class Problem:
 
     def arguments(self, states: Sequence[str], inputs: Sequence[str]) -> list[str]:
         """The names that a formula for the cost may use."""
-        setpoints, rates = (f"setpoint({name})" for name in self.track), (f"rate({name})" for name in [*states, *inputs])
+        setpoints, rates = (
+            (f"setpoint({name})" for name in self.track),
+            (f"rate({name})" for name in [*states, *inputs]),
+        )
         return [*states, *inputs, *setpoints, *rates]
 
     @property

@@ -247,7 +247,7 @@ class RBF(Basis):
     def calibrate(self, x: Tensor, domain: Domain) -> None:
         z = domain.scaling(x[thin(len(x), 16_384)])
         size = self.size or round(min(max(300 * (len(x) / (1500 * domain.pace)) ** 0.5, 300), 600))
-        size = self.size or min(size, 40 ** len(domain.names))
+        size = self.size or min(size, 40**domain.size)
         self.centres = z[farthest_points(z, min(size, max(2, len(z) // 6)))]
         kernel = self._kernel(self.centres)
         # In these coordinates the squared norm of the weights is the roughness.

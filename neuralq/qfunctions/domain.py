@@ -130,6 +130,11 @@ class Domain(nn.Module):
         return BoxDependence(self.cost, self.inputs, x, F, S, None if convex else self.least_curvature)
 
     @property
+    def size(self) -> int:
+        """How many numbers of the state a Q-function depends on."""
+        return len(self.names)
+
+    @property
     def actions(self) -> list[str]:
         """The names of what the policy chooses."""
         return list(self.signals.inputs)

@@ -99,9 +99,9 @@ class MLP(QFunction):
         return {"name": "MLP", "layers": self.layers}
 
     def _default_layers(self) -> list[int]:
-        if self.smooth and len(self.names) <= 4:
+        if self.smooth and self.domain.size <= 4:
             return [24, 24]
-        return [64] * (2 if len(self.names) <= 3 else 3)
+        return [64] * (2 if self.domain.size <= 3 else 3)
 
     def _value(self, heads: Tensor) -> Tensor:
         return torch.addcmul(self.domain.floor, heads[..., 0].to(self.domain.floor.dtype), self.domain.value_scale)

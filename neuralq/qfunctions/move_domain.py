@@ -11,6 +11,7 @@ from torch import Tensor
 from neuralq.data.motion import spread, steps_to_move
 from neuralq.data.recording import Recording, Signals
 from neuralq.data.regression import centre_and_scale
+from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 from neuralq.memory.memory import Memory
 from neuralq.memory.tracking import Tracking
@@ -24,9 +25,12 @@ from neuralq.surrogates.identify import identify
 from neuralq.tracking.design import Plan, TrackerDesigner
 from neuralq.tracking.guards import Guards, Schedule
 
+_TRUSTED = 1.5  # the RMS of the scaled state up to which a learned Q-function is believed
+_WIDEST = 12.0  # of a scaled move while learning, which keeps a poor first guess from running away
+
 
 class MoveDomain(Domain):
-    """Learning sees no limits. The policy minimises H within the input's limits and rates, and the guards.
+    """Learning sees none of the limits. The policy minimises H within the input's limits and rates, and the guards.
 
     Attributes:
         box: the inputs' lowest, highest and largest move.
@@ -37,6 +41,7 @@ class MoveDomain(Domain):
     frequency: Tensor
     response: Tensor
     level: Tensor
+    disturbance_spread: Tensor
     memory: Tracking
     cost: MoveCost
 
@@ -52,13 +57,17 @@ class MoveDomain(Domain):
         indicators: bool = False,
     ) -> None:
         super().__init__(problem, replace(signals, hold=True), period, memory, pace)
-        self.cost, self.schedule, self.guards = MoveCost(problem, signals.states, signals.inputs, period), Schedule(), Guards()
+        self.cost, self.schedule, self.guards = (
+            MoveCost(problem, signals.states, signals.inputs, period),
+            Schedule(),
+            Guards(),
+        )
         self.cost.separable = separable
         # A move that is a rounding short of the rate can never add up to more than it.
         moves = [problem.rates.get(name, math.inf) * period * (1 - 1e-9) for name in signals.inputs]
         self.register_buffer("box", torch.stack([self.inputs.lower, self.inputs.upper, self.low.new_tensor(moves)]))
-        self.inputs = InputSet(replace(problem, limits={}), signals.inputs)
-        for name in ("frequency", "response", "level"):
+        self.inputs = InputSet(replace(problem, limits=dict.fromkeys(signals.inputs, (-_WIDEST, _WIDEST))), signals.inputs)
+        for name in ("frequency", "response", "level", "disturbance_spread"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     @classmethod
@@ -82,31 +91,37 @@ class MoveDomain(Domain):
     def designed(cls, problem: Problem, data: Recording) -> "MoveDomain":
         blank = cls.blank(problem, data)
         with torch.no_grad():
-            return blank.under(TrackerDesigner(identify(data, blank.cost.is_angle), blank.cost).plan(), data)
+            return blank.under(TrackerDesigner(identify(data, blank.cost.is_angle), blank.cost).plan_for_learning, data)
 
     def under(self, plan: Plan, data: Recording) -> "MoveDomain":
         """This blank domain, filled in. Its problem has the discount that was used."""
         problem, pace = replace(self.problem, discount=plan.discount), max(1.0, 0.5 / plan.frequency)
         domain = MoveDomain(problem, self.signals, self.period, copy.deepcopy(plan.memory), pace)
         domain.schedule, domain.guards, cost = copy.deepcopy(plan.schedule), copy.deepcopy(plan.guards), domain.cost
-        cost.base, cost.spread, cost.goal = (each.clone() for each in (self.cost.base, self.cost.spread, self.cost.goal))
+        cost.base, cost.spread, cost.goal = (
+            each.clone() for each in (self.cost.base, self.cost.spread, self.cost.goal)
+        )
         cost.origin, cost.view, cost.weights = plan.origin, plan.view, plan.weights
         domain.frequency, domain.response, domain.level = self.low.new_tensor(plan.frequency), plan.response, plan.level
-        rows = domain.memory.over(data.excerpt(), cost.is_angle)
-        x, moves = self._sample(rows.states), self._sample(rows.inputs)
-        departures = (x - plan.origin) @ plan.departures[0]
-        domain.inputs.calibrate(torch.cat([own := departures @ plan.optimum.best[0].T, -own]))
-        domain.inputs.centre = torch.zeros_like(moves[0])
-        cost.calibrate(x, moves, domain.inputs)
-        domain.scaling.project(x, plan.features)
+        domain.disturbance_spread = data.excerpt().inputs.std(0)[domain.memory.m :]
+        x, scale = plan.states_at(plan.lesson.draw(4096, torch.Generator().manual_seed(0))), cost.spread[domain.memory.n :]
+        domain.inputs.scale = scale * plan.lesson.dither.hypot((plan.lesson.scatter @ plan.lesson.best.T).norm(dim=0))
+        domain.inputs.lower, domain.inputs.upper = (sign * _WIDEST * domain.inputs.scale for sign in (-1, 1))
+        cost.calibrate(x, x[:, :0], domain.inputs)
+        domain.scaling.project(plan.origin, plan.own @ torch.linalg.inv(plan.lesson.scatter))
         domain.widen(data)
-        domain.mean_weight, domain.anchor = cost.weight(x).mean(), plan.origin.clone()
+        domain.mean_weight, domain.anchor = cost.weight(x).mean().clamp(min=1e-300), plan.origin.clone()
         domain.rest = identify(data, cost.is_angle).surrogate.holding()
         domain.cost_scale = cost(x, domain.inputs.centre).std().clamp(min=1e-300)
-        domain.value_scale = domain.cost_scale * 4 / domain.rate
-        curvature = 2 * plan.optimum.curvature[0].diagonal() * domain.inputs.scale.square()
+        middle, order = len(plan.departures) // 2, len(plan.lesson.A)
+        domain.value_scale = (plan.lesson.scatter @ plan.optimum.value[middle, :order, :order] * plan.lesson.scatter).sum()
+        curvature = 2 * plan.optimum.curvature[middle].diagonal() * domain.inputs.scale.square()
         domain.curvature_scale, domain.least_curvature = curvature.mean(), 0.01 * curvature.min()
         return domain
+
+    @property
+    def size(self) -> int:
+        return self.scaling.matrix.shape[1]
 
     @property
     def actions(self) -> list[str]:
@@ -117,15 +132,15 @@ class MoveDomain(Domain):
         return self.level[self.memory.n + self.memory.m :]
 
     def policy(self, dependence: Callable[[Tensor], Dependence], x: Tensor, limited: bool = True) -> Tensor:
-        """H's slope counts from its own at rest on the set points, so that no error of learning leaves an offset."""
-        here = dependence(x)
-        assert isinstance(here, BoxDependence)
-        if self.memory.tracked:
-            rest = dependence(self.memory.settled(x))
-            assert isinstance(rest, BoxDependence)
-            here.slope = here.slope - rest.slope
-        scale = self.inputs.scale
-        return self.choose(x, here.slope / scale, here.curvature / scale / scale[:, None], limited)
+        """H's slope counts from its own at rest on the set points, so that no error of learning leaves an offset.
+
+        Beyond the states that were learned on, it grows in proportion, as a quadratic's does.
+        """
+        origin, scale = self.cost.origin, self.inputs.scale
+        far = (self.scaling(x).square().mean(-1, keepdim=True).sqrt() / _TRUSTED).clamp(min=1)
+        here, rest = dependence(origin + (x - origin) / far), dependence(origin.expand_as(x))
+        assert isinstance(here, BoxDependence) and isinstance(rest, BoxDependence)
+        return self.choose(x, far * (here.slope - rest.slope) / scale, here.curvature / scale / scale[:, None], limited)
 
     def choose(self, x: Tensor, slope: Tensor, curvature: Tensor, limited: bool) -> Tensor:
         """The move that minimises this quadratic. From beyond its limits, an input returns to them at once."""
@@ -139,6 +154,15 @@ class MoveDomain(Domain):
     def input_for(self, x: Tensor, action: Tensor, limited: bool = True) -> Tensor:
         u = x[..., self.memory.last_input] + action
         return u.clamp(self.box[0], self.box[1]) if limited else u
+
+    def costs_along(self, rows: Rows, setpoint: Tensor) -> Tensor:
+        """The stated cost of each row of a log, under a constant set point."""
+        signals, place = (
+            torch.cat([rows.states, rows.inputs[:, : self.memory.m]], 1).to(self.low),
+            torch.arange(len(rows)),
+        )
+        before, ends = place - (rows.ages() > 0).long(), place + rows.remaining()
+        return self.cost.incurred(signals, signals[before], signals[ends], setpoint.to(self.low))
 
     def holding(self, y: Tensor) -> Tensor:
         n, m = self.memory.n, self.memory.m

@@ -47,7 +47,9 @@ class Quadratics(QFunction):
     def dependence(self, x: Tensor) -> Dependence:
         domain, (slope, curvature) = self.domain, self._in_moves(x)
         scale, known = domain.inputs.scale, domain.cost.input_terms(x, domain.inputs)
-        return domain.dependence(x, slope * scale - known[0], curvature * scale * scale[:, None] - known[1], convex=True)
+        return domain.dependence(
+            x, slope * scale - known[0], curvature * scale * scale[:, None] - known[1], convex=True
+        )
 
     def value_of(self, x: Tensor) -> Tensor:
         xi = self._local(x, self.departures)
@@ -55,7 +57,7 @@ class Quadratics(QFunction):
 
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
         dependence, value = self.dependence(x), self.value_of(x)
-        return Terms(value, dependence.at(u) - dependence.least()[0], torch.zeros_like(value) if slack else None)
+        return Terms(value, dependence.at(u) - dependence.least(limited=False)[0], torch.zeros_like(value) if slack else None)
 
     def features(self, x: Tensor) -> Tensor:
         return self._local(x, self.departures).flatten(-2)

@@ -1,5 +1,7 @@
 """Figures of a Q-function and of its controller at work. None touches pyplot's global state."""
 
+import math
+
 import numpy as np
 import torch
 from matplotlib.axes import Axes
@@ -7,6 +9,7 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
+from neuralq.control.steps import Step
 from neuralq.control.trials import Trial
 from neuralq.data.recording import Recording
 from neuralq.qfunctions.base import QFunction
@@ -56,6 +59,31 @@ def plot_trial(trial: Trial, q: QFunction, episodes: int = 8) -> Figure:
             axes.plot(rows.time[episode == number], values[episode == number], linewidth=1)
         if place >= len(columns) - across:
             axes.set_xlabel("time")
+    return figure
+
+
+def plot_steps(steps: list[Step], q: QFunction) -> Figure:
+    """A column for each step: the tracked and limited signals, with their set points and limits, above the inputs."""
+    signals, problem, steps = q.domain.signals, q.problem, steps[:6]
+    watched = [name for name in signals.states if name in problem.track or name in problem.limits]
+    names = [*(watched if problem.track else signals.states)[:5], *signals.inputs[:3]]
+    figure = Figure(figsize=(4.2 * len(steps), 1.9 * len(names) + 0.6), layout="constrained")
+    grid = figure.subplots(len(names), len(steps), sharex=True, squeeze=False)
+    for column, step in zip(grid.T, steps, strict=True):
+        table = dict(
+            zip([*signals.states, *signals.inputs], torch.cat([step.measurements, step.inputs], 1).T, strict=True)
+        )
+        for axes, name in zip(column, names, strict=True):
+            axes.plot(
+                step.time, table[name], linewidth=1, drawstyle="steps-post" if name in signals.inputs else "default"
+            )
+            if name in problem.track:
+                axes.plot(step.time, step.setpoints[:, problem.track.index(name)], "k--", linewidth=0.8)
+            axes.set(ylabel=name, ylim=axes.get_ylim())
+            for limit in filter(math.isfinite, problem.limits.get(name, ())):
+                axes.axhline(limit, color="tab:red", linewidth=0.8)
+        column[0].set_title(step.title, fontsize="medium")
+        column[-1].set_xlabel("time")
     return figure
 
 

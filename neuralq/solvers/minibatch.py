@@ -115,7 +115,7 @@ def default_steps(q: QFunction, rows: int, objective: Objective) -> int:
     """More for more data and more dimensions, and for windows that are short beside the plant's motion."""
     domain = q.domain
     moves, span = min(rows, 1_000_000) / domain.pace, math.prod(window_shape(q))
-    steps = 1200 * max(1, moves / 1500) ** 0.5 * max(1, (len(q.names) + len(domain.signals.inputs)) / 3) ** 2
+    steps = 1200 * max(1, moves / 1500) ** 0.5 * max(1, (domain.size + len(domain.signals.inputs)) / 3) ** 2
     steps *= max(1, domain.pace / (2 * span))
     if not domain.inputs.limited:  # a policy that never saturates shows every error
         steps = max(steps, q.least_steps)

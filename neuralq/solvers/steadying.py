@@ -36,7 +36,7 @@ def steady(q: QFunction, data: Recording) -> None:
         return
     steps = domain.excerpt(data)
     firsts, states = steps.firsts[thin(len(steps.firsts), 8192)], steps.rows.states.to(domain.low)
-    count = max(round(_NEAREST * len(firsts)), 10 * (len(q.names) + domain.inputs.width))
+    count = max(round(_NEAREST * len(firsts)), 10 * (domain.size + domain.inputs.width))
     values, order = ((q.value_of(states[firsts]) + q.value_of(states[firsts + 1])) / 2).sort()
     firsts, near, far = (
         firsts[order[:count]],

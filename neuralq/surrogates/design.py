@@ -122,7 +122,9 @@ class Designer:
             correction = torch.eye(size, dtype=A.dtype) - gain @ torch.eye(self.n, size, dtype=A.dtype)
             feedback = whole.best[:, 1:]
             onward = A + B @ feedback
-            law = LinearLaw(onward @ correction, onward @ gain, feedback @ correction, feedback @ gain, plant.spread[:size])
+            law = LinearLaw(
+                onward @ correction, onward @ gain, feedback @ correction, feedback @ gain, plant.spread[:size]
+            )
             if law.A.isfinite().all():
                 trials.append((self.jury.hear(law), error, gain))
                 if upset == _UPSETS[0] and trials[0][0].is_sound and trials[0][0].peak < 2:

@@ -32,7 +32,9 @@ def without_drift(plant: LinearPlant, rows: int) -> tuple[Tensor, Tensor, Tensor
         return A, B, C
     parting = np.eye(len(T))
     if count < len(T):
-        parting[:count, count:] = scipy.linalg.solve_sylvester(T[:count, :count], -T[count:, count:], -T[:count, count:])
+        parting[:count, count:] = scipy.linalg.solve_sylvester(
+            T[:count, :count], -T[count:, count:], -T[:count, count:]
+        )
     shift = 1 + 1.5 * radius
     probe = torch.eye(len(A)) * torch.tensor(1 + 1.5j * radius, dtype=torch.complex128) - A
     sizes = (C.to(probe) @ torch.linalg.solve(probe, B.to(probe))).norm(dim=1, keepdim=True).clamp(min=1e-12)

@@ -35,7 +35,9 @@ class Law:
         near, far = lag(nudge), lag(2 * nudge)
         return torch.cat([(2 * near - far).T, ((far - near) / nudge).T])
 
-    def steps(self, output: int, sizes: Tensor, reaches: Tensor, box: Tensor | None, rows: int) -> tuple[Tensor, Tensor]:
+    def steps(
+        self, output: int, sizes: Tensor, reaches: Tensor, box: Tensor | None, rows: int
+    ) -> tuple[Tensor, Tensor]:
         """The output over its step, and the inputs, `[rows, runs, ·]`. `box` holds the inputs' limits and rates."""
         model, n, m = self.model, self.model.n, self.model.m
         s, path = sizes.new_zeros(len(sizes), len(model.A)), []

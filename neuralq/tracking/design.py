@@ -18,6 +18,7 @@ from neuralq.surrogates.riccati import Quadratic
 from neuralq.surrogates.sums import steps_of, typical_length
 from neuralq.tracking.approach import Law
 from neuralq.tracking.guards import Guards, Schedule
+from neuralq.tracking.lesson import Lesson
 from neuralq.tracking.points import Point, Points
 from neuralq.tracking.tuning import Demands, Goal, Tuner, Tuning, holding
 
@@ -31,6 +32,7 @@ _BACK_OFF = 2.0  # from a limit, in deviations of the sensor's noise
 _FORESIGHT = 1.5  # of a guard, over its bandwidth: the model's errors must die out faster than it nears the limit
 _NOISE = 3.0  # such deviations that a first reading may be off
 _SETTLED = 0.5  # of the bandwidth: the rate at which the schedule follows its signal
+_MYOPIA = 0.1  # of the bandwidth: the discount of a Q-function that is learned, where none is given
 _FAR = 1e9  # spreads: no limit
 
 
@@ -41,7 +43,7 @@ class Plan:
     Attributes:
         departures: `[knots, x, ·]`, from x to what each local quadratic depends on.
         optimum: those quadratics.
-        features: from x to what any other kind of Q-function sees.
+        lesson: for any other kind of Q-function, at the middle knot.
         view, weights: as in `MoveCost`.
         frequency, response: the loop's bandwidth in radians a row, and the plant's there, at `level`.
         deaf: the disturbances that it does not answer to.
@@ -53,7 +55,7 @@ class Plan:
     origin: Tensor
     departures: Tensor
     optimum: Quadratic
-    features: Tensor
+    lesson: Lesson
     view: Tensor
     weights: Tensor
     discount: float
@@ -61,6 +63,14 @@ class Plan:
     response: Tensor
     level: Tensor
     deaf: list[str]
+
+    @property
+    def own(self) -> Tensor:
+        """The departures of the middle knot."""
+        return self.departures[len(self.departures) // 2, :, : len(self.lesson.A)]
+
+    def states_at(self, departures: Tensor) -> Tensor:
+        return self.origin + departures @ torch.linalg.pinv(self.own, rtol=1e-14)
 
 
 @dataclass(frozen=True)
@@ -108,8 +118,23 @@ class TrackerDesigner:
         return len(self.points.along) > 1
 
     def plan(self, scheduled: bool = False, slack: float = 1.0) -> Plan:
-        """One loop for every operating point, or one for each knot. `slack` trades speed for robustness."""
-        along, demands = self.points.along, replace(self._demands, slack=slack, eases=scheduled)
+        """One loop for every operating point, or one for each knot. `slack` trades speed for robustness.
+
+        Under a schedule each loop eases into its set point, so that the input does not leap across the knots.
+        """
+        return self._plan(scheduled, replace(self._demands, slack=slack, eases=scheduled))
+
+    @cached_property
+    def plan_for_learning(self) -> Plan:
+        """A loop that eases, and looks only a few of its own time constants ahead, is far easier to learn."""
+        demands = replace(self._demands, eases=True)
+        if math.isnan(self.problem.discount):
+            bandwidth = _Local.of(Tuner(self.points.middle, [], self.goal, demands)).bandwidth
+            demands = replace(demands, exposure=max(demands.exposure, _MYOPIA * min(bandwidth, 0.5)))
+        return self._plan(False, demands)
+
+    def _plan(self, scheduled: bool, demands: Demands) -> Plan:
+        along = self.points.along
         if scheduled:
             groups = [(along[i], along[max(0, i - 1) : i] + along[i + 1 : i + 2]) for i in range(0, len(along), 2)]
             for each in self.points.across:  # the nearest knot must cope with it
@@ -120,13 +145,14 @@ class TrackerDesigner:
             centres = {id(each): each for each in (ranked[-1], ranked[len(ranked) // 2], ranked[0])}.values()
             rivals = [(centre, [each for each in self.points.all if each is not centre]) for centre in centres]
             tuned = [(_Local.of(Tuner(*group, self.goal, demands)), group) for group in rivals]
-            main, groups = ([each] for each in min(tuned, key=lambda each: each[0].found.merit))
-        return self._assemble(main, [[self._guard(group, output, demands) for group in groups] for output in self.guarded])
+            best, group = min(tuned, key=lambda each: each[0].found.merit)
+            main, groups = [best], [group]
+        return self._assemble(main, [[self._guard(group, each, demands) for group in groups] for each in self.guarded])
 
     def _guard(self, group: tuple[Point, list[Point]], output: int, demands: Demands) -> _Local:
         """It has its own observer. One tuned for a gentle loop is noisy, and a guard on it would trip far too soon."""
         peak = max(demands.peak, USUAL_PEAK) if demands.insists else _GUARD_PEAK
-        demands = replace(demands, peak=peak, insists=False, charges_moves=False, kicks=False, eases=False)
+        demands = replace(self._demands, peak=peak, insists=False, charges_moves=False, kicks=False, slack=demands.slack)
         bare = _Local.of(Tuner(*group, holding(output, self.n, self.m), demands))
         return _Local.of(Tuner(*group, holding(output, self.n, self.m, _FORESIGHT / bare.bandwidth), demands))
 
@@ -219,10 +245,10 @@ class TrackerDesigner:
                 _stacked([each.found.optimum.best[0, :, 1:] * self.u[:, None] for each in locals_]),
                 torch.stack([each.found.optimum.curvature[0] / self.u / self.u[:, None] for each in locals_]),
             ),
-            torch.cat([own, schedule.reading], 1) if self.can_schedule and tracked else own,
+            Lesson.of(self.goal, middle.found, float((memory.wander / self.y[tracked]).mean()) / 2 if tracked else 1.0, period),
             torch.cat(view, 1),
             (middle.found.weight + 1e-6 * traces) / self.u**2,
-            self._demands.exposure / period,
+            middle.tuner.demands.exposure / period,
             middle.bandwidth,
             torch.view_as_real(self.response(middle.tuner.point, middle.bandwidth)).clone(),
             middle.tuner.point.level,
@@ -237,8 +263,13 @@ class TrackerDesigner:
         if len(locals_) > 1:  # the last entry of z is what the schedule's signal has lately done
             fade = math.exp(-_SETTLED * max(each.bandwidth for each in locals_))
             column = torch.zeros_like(intake[:, :1])
-            column[[*range(n), *range(n + len(self.d), len(intake)), *range(n, n + len(self.d))][self.points.variable]] = fade
-            transition, intake = torch.block_diag(transition, column.new_tensor([[fade]])), torch.cat([intake, column], 1)
+            column[
+                [*range(n), *range(n + len(self.d), len(intake)), *range(n, n + len(self.d))][self.points.variable]
+            ] = fade
+            transition, intake = (
+                torch.block_diag(transition, column.new_tensor([[fade]])),
+                torch.cat([intake, column], 1),
+            )
         slowest, length = float(torch.linalg.eigvals(transition).abs().max()), typical_length(rows)
         settling, quickest = max(each.rows for each in locals_), min(locals_, key=lambda each: each.rows)
         depth = max(1, min(math.ceil(3 / max(1 - slowest, 1e-6)), settling, length // 8))
@@ -293,7 +324,11 @@ class TrackerDesigner:
 
     def _schedule(self, locals_: list[_Local], memory: Tracking) -> Schedule:
         n, schedule, variable = self.n, Schedule(), self.points.variable
-        places = [*range(n), *range(memory.reading, memory.reading + self.m), *range(n + len(self.tracked), memory.reading)]
+        places = [
+            *range(n),
+            *range(memory.reading, memory.reading + self.m),
+            *range(n + len(self.tracked), memory.reading),
+        ]
         schedule.reading = torch.eye(memory.size, dtype=torch.float64)[:, places[variable], None].clone()
         if len(locals_) > 1:
             schedule.reading[memory.filtered.stop - 1] = -1
@@ -306,7 +341,9 @@ class TrackerDesigner:
         if not count:
             return self.d
         law = tuner.law(local.found)
-        plants = tuner.point.witness.response(tuner.circle)[..., : m + count] * torch.cat([self.u, self.d]) / self.y[:, None]
+        plants = (
+            tuner.point.witness.response(tuner.circle)[..., : m + count] * torch.cat([self.u, self.d]) / self.y[:, None]
+        )
         closing = torch.linalg.inv_ex(torch.eye(n) - plants[..., :m] @ law[..., :n]).inverse
 
         def error(upset: Tensor) -> Tensor:

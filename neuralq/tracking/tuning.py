@@ -182,7 +182,9 @@ class Tuner:
         # With nearly free moves or exact sensors, rounding can leave a Riccati equation at a root that is unstable.
         picks, most = goal.picks(model), math.exp(self.demands.exposure) + 1e-4
         steps = (model.A + model.B @ gains)[:, picks][:, :, picks], observers.transition
-        unstable, blind = (torch.linalg.eigvals(each).abs().amax(-1) > limit for each, limit in zip(steps, (most, 1), strict=True))
+        unstable, blind = (
+            torch.linalg.eigvals(each).abs().amax(-1) > limit for each, limit in zip(steps, (most, 1), strict=True)
+        )
         return Scores(peak, excess.masked_fill(unstable[:, None] | blind, 1e30), noise, error)
 
     def _score(self, laws: Tensor, goal: Goal) -> tuple[Tensor, Tensor, Tensor, Tensor]:
