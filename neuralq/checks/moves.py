@@ -16,8 +16,9 @@ from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.qfunctions.quadratics import Quadratics
 from neuralq.surrogates.linear import LinearLaw, secants
 from neuralq.surrogates.robustness import Integrating, Robustness, largest_gain
-from neuralq.tracking.design import Plan, TrackerDesigner
+from neuralq.tracking.design import TrackerDesigner
 from neuralq.tracking.increments import Increments
+from neuralq.tracking.plan import Plan
 from neuralq.tracking.points import Point
 
 _OFFSET = 0.05  # of a signal's spread
@@ -65,10 +66,6 @@ class MoveChecks:
 
     def solved(self, plan: Plan) -> Quadratics:
         return Quadratics(self.blank.under(plan, self.data), plan)
-
-    @cached_property
-    def plan(self) -> Plan:
-        return self.designer.plan()
 
     @cached_property
     def _scenarios(self) -> Scenarios:

@@ -53,7 +53,7 @@ class Scenarios:
         starts, finishes = (torch.stack(each) for each in zip(*pairs, strict=True))
         y, self.driving = starts.tensor_split([self.n], 1)
         self.wanted, self.x = finishes[:, designer.tracked], model.rest_state(y, self.driving)
-        self.x, self.box = self.x.expand(len(model.witness), -1, -1), designer.box * designer.u
+        self.x, self.box = self.x.expand(len(model.witness), -1, -1), designer.box
         self.u = self.driving[:, : self.m] = self.driving[:, : self.m].clamp(self.box[0], self.box[1])
         self.drift = model.advance(self.x, self.driving.expand(len(self.x), -1, -1), model.witness) - self.x
         # A load that the input answers by moving toward its middle leaves it room.

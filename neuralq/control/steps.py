@@ -37,7 +37,7 @@ def step_responses(q: QFunction, plant: Plant, seed: int = 0) -> list[Step]:
         each.cpu().double()
         for each in (domain.cost.base, domain.cost.spread, domain.high - domain.low, domain.usual_disturbance)
     )
-    p, rows = len(memory.tracked), min(max(6 * memory.stretch, 100), 3000)
+    p, rows = len(memory.tracked), min(max(3 * memory.stretch // 2, 100), 3000)
     upsets = torch.cat([spread[memory.n :], domain.disturbance_spread.cpu()])
     steps = torch.diag(torch.cat([_STEP * ranges[memory.tracked], _LOAD * upsets]))
     x = plant.initial(len(steps), generator)[:, : len(plant.states)].clone()

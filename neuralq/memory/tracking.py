@@ -13,6 +13,8 @@ from neuralq.data.rows import Rows
 from neuralq.memory.memory import Memory
 from neuralq.problem.formula import wrap
 
+_SHORTEST = 40  # rows with one relabelled set point
+
 
 def shaped(error: Tensor, reach: Tensor) -> Tensor:
     """The error, which beyond `reach` grows as its root: a limited input can then brake in time."""
@@ -60,7 +62,9 @@ class Tracking(Memory, nn.Module):
         stretch: int = 16,
         turns: bool = False,
     ) -> None:
-        """A relabelled set point stands for `stretch` rows. `turns` is whether any measurement is an angle."""
+        """The loop settles in `stretch` rows, and a relabelled set point stands for as many.
+
+        `turns` is whether any measurement is an angle."""
         nn.Module.__init__(self)
         self.n, self.m, self.tracked, self.disturbances = n, m, list(tracked), list(disturbances)
         self.order, self._depth, self.stretch, self.turns = order, depth, stretch, turns
@@ -121,7 +125,10 @@ class Tracking(Memory, nn.Module):
         """Set points do not move the plant, so any stretch of a log can be given its own. Inputs become moves."""
         last, age, wanted = carried or (None, 0, None)
         y, ages = self._turned(rows.states.to(self.origin), is_angle), rows.ages() + age * (rows.starts.cumsum(0) == 0)
-        begins, place = (ages >= self.depth) & ((ages - self.depth) % self.stretch == 0), torch.arange(len(rows))
+        begins, place = (
+            (ages >= self.depth) & ((ages - self.depth) % max(self.stretch, _SHORTEST) == 0),
+            torch.arange(len(rows)),
+        )
         draws = (rows.number[:, None].to(y) * (1 + torch.arange(len(self.tracked)).to(y)).sqrt() * 12.9898).sin()
         offered = y[:, self.tracked] + self.wander * (2 * (draws * 43758.5453 % 1) - 1)
         offered = torch.cat([offered[:1] if wanted is None else wanted[None], offered])

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import replace
 
 import torch
 
@@ -10,6 +9,7 @@ from neuralq.checks.judges import Judge
 from neuralq.checks.moves import MoveChecks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
+from neuralq.losses.linear_residual import Instruments
 from neuralq.pipeline.candidates import Candidate, Study
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
@@ -17,7 +17,8 @@ from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.qfunctions.quadratics import Quadratics
 from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Reporter
-from neuralq.tracking.design import USUAL_PEAK, Plan
+from neuralq.tracking.design import USUAL_PEAK
+from neuralq.tracking.plan import Plan
 
 _SLACKS = (1.0, 2.0, 6.0)  # each accepts this many times the least error after a load, for a more robust loop
 _EASED = 1.5  # the factor by which a schedule may cost more over steps across the whole range
@@ -44,8 +45,10 @@ class MoveStudy(Study):
     def first_choice(self) -> QFunction:
         return LinearQ(self.checks.blank.under(self.checks.designer.plan_for_learning, self.data), self.data)
 
-    def instruments_for(self, q: QFunction) -> None:
-        """The observer has filtered the noise already."""
+    def instruments_for(self, q: QFunction) -> Instruments | None:
+        plan = self.checks.designer.plan_for_learning
+        noisy = not self.judge.identified.tables.is_exact(1e-6)
+        return plan.lesson if noisy and q.is_fixed_basis and q.domain.memory.is_like(plan.memory) else None
 
     def try_all_kinds(self) -> None:
         """The boldest design that passes. A schedule must earn its place beside one loop for the whole range."""
@@ -55,7 +58,7 @@ class MoveStudy(Study):
         designer = self.checks.designer
         for slack in _SLACKS:
             for scheduled in (False, True)[: 1 + designer.can_schedule]:
-                plan = self.checks.plan if slack == 1 and not scheduled else designer.plan(scheduled, slack)
+                plan = designer.boldest if slack == 1 and not scheduled else designer.plan(scheduled, slack)
                 self.check(candidate := self.solved(plan))
                 if slack > 1:
                     candidate.notes.append(
@@ -124,7 +127,7 @@ class MoveStudy(Study):
     def _rehearsal(self, q: QFunction) -> Recording:
         plan = self.checks.designer.plan_for_learning
         if not q.domain.memory.is_like(plan.memory):
-            raise InputError("This Q-function's observer was made for another log or problem. Make it anew, to rehearse.")
-        rows = plan.lesson.runs(self.method.seed, q.domain.period)
-        rows = replace(rows, states=plan.states_at(rows.states), inputs=rows.inputs * self.checks.designer.u)
-        return Recording(q.domain.signals, [[rows]])
+            raise InputError(
+                "This Q-function's observer was made for another log or problem. Make it anew, to rehearse."
+            )
+        return Recording(q.domain.signals, [[plan.lesson.runs(self.method.seed, q.domain.period)]])

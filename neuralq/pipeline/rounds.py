@@ -310,7 +310,7 @@ class _MoveRun(_Run):
     def _train(self, data: Recording, q: QFunction | None) -> tuple[QFunction, str]:
         study = self._study(data)
         if not study.judge.objects:
-            study.check(study.solved(study.checks.plan))
+            study.check(study.solved(study.checks.designer.boldest))
         passed = study.candidates and study.best().finding.passed
         return (study.best().q if passed else q or study.unlearned().q), "surrogate"
 

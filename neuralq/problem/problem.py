@@ -90,6 +90,12 @@ class Problem:
         guarded = any(name in states for name in self.limits)
         return bool(self.track or self.rates or self.peak_sensitivity or disturbances or guarded or by_cost)
 
+    def box(self, inputs: Sequence[str], period: float) -> list[list[float]]:
+        """Each input's lowest, highest and largest move in a row."""
+        lowest, highest = zip(*(self.limits.get(name, (-math.inf, math.inf)) for name in inputs), strict=True)
+        # Moves that are a rounding short of the rate can never be taken for more than it.
+        return [[*lowest], [*highest], [self.rates.get(name, math.inf) * period * (1 - 1e-9) for name in inputs]]
+
     def arguments(self, states: Sequence[str], inputs: Sequence[str]) -> list[str]:
         """The names that a formula for the cost may use."""
         setpoints, rates = (

@@ -1,7 +1,6 @@
 """The domain of a Q-function whose action is the input's change: for set points, rates, disturbances and guards."""
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,8 +21,9 @@ from neuralq.problem.move_cost import MoveCost
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.identify import identify
-from neuralq.tracking.design import Plan, TrackerDesigner
+from neuralq.tracking.design import TrackerDesigner
 from neuralq.tracking.guards import Guards, Schedule
+from neuralq.tracking.plan import Plan
 
 _TRUSTED = 1.5  # the RMS of the scaled state up to which a learned Q-function is believed
 _WIDEST = 12.0  # of a scaled move while learning, which keeps a poor first guess from running away
@@ -63,10 +63,10 @@ class MoveDomain(Domain):
             Guards(),
         )
         self.cost.separable = separable
-        # A move that is a rounding short of the rate can never add up to more than it.
-        moves = [problem.rates.get(name, math.inf) * period * (1 - 1e-9) for name in signals.inputs]
-        self.register_buffer("box", torch.stack([self.inputs.lower, self.inputs.upper, self.low.new_tensor(moves)]))
-        self.inputs = InputSet(replace(problem, limits=dict.fromkeys(signals.inputs, (-_WIDEST, _WIDEST))), signals.inputs)
+        self.register_buffer("box", self.low.new_tensor(problem.box(signals.inputs, period)))
+        self.inputs = InputSet(
+            replace(problem, limits=dict.fromkeys(signals.inputs, (-_WIDEST, _WIDEST))), signals.inputs
+        )
         for name in ("frequency", "response", "level", "disturbance_spread"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
@@ -104,18 +104,18 @@ class MoveDomain(Domain):
         cost.origin, cost.view, cost.weights = plan.origin, plan.view, plan.weights
         domain.frequency, domain.response, domain.level = self.low.new_tensor(plan.frequency), plan.response, plan.level
         domain.disturbance_spread = data.excerpt().inputs.std(0)[domain.memory.m :]
-        x, scale = plan.states_at(plan.lesson.draw(4096, torch.Generator().manual_seed(0))), cost.spread[domain.memory.n :]
-        domain.inputs.scale = scale * plan.lesson.dither.hypot((plan.lesson.scatter @ plan.lesson.best.T).norm(dim=0))
+        lesson = plan.lesson
+        x = lesson.states(lesson.draw(4096, torch.Generator().manual_seed(0)))
+        domain.inputs.scale = lesson.dither.hypot((lesson.scatter @ lesson.best.T).norm(dim=0))
         domain.inputs.lower, domain.inputs.upper = (sign * _WIDEST * domain.inputs.scale for sign in (-1, 1))
         cost.calibrate(x, x[:, :0], domain.inputs)
-        domain.scaling.project(plan.origin, plan.own @ torch.linalg.inv(plan.lesson.scatter))
+        domain.scaling.project(plan.origin, lesson.departures @ torch.linalg.inv(lesson.scatter))
         domain.widen(data)
         domain.mean_weight, domain.anchor = cost.weight(x).mean().clamp(min=1e-300), plan.origin.clone()
         domain.rest = identify(data, cost.is_angle).surrogate.holding()
         domain.cost_scale = cost(x, domain.inputs.centre).std().clamp(min=1e-300)
-        middle, order = len(plan.departures) // 2, len(plan.lesson.A)
-        domain.value_scale = (plan.lesson.scatter @ plan.optimum.value[middle, :order, :order] * plan.lesson.scatter).sum()
-        curvature = 2 * plan.optimum.curvature[middle].diagonal() * domain.inputs.scale.square()
+        domain.value_scale = lesson.value
+        curvature = 2 * plan.optimum.curvature[len(plan.departures) // 2].diagonal() * domain.inputs.scale.square()
         domain.curvature_scale, domain.least_curvature = curvature.mean(), 0.01 * curvature.min()
         return domain
 

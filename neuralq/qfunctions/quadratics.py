@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from neuralq.problem.minimiser import Dependence
 from neuralq.qfunctions.base import QFunction, Terms
 from neuralq.qfunctions.move_domain import MoveDomain
-from neuralq.tracking.design import Plan
+from neuralq.tracking.plan import Plan
 
 
 class Quadratics(QFunction):
@@ -57,7 +57,9 @@ class Quadratics(QFunction):
 
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
         dependence, value = self.dependence(x), self.value_of(x)
-        return Terms(value, dependence.at(u) - dependence.least(limited=False)[0], torch.zeros_like(value) if slack else None)
+        return Terms(
+            value, dependence.at(u) - dependence.least(limited=False)[0], torch.zeros_like(value) if slack else None
+        )
 
     def features(self, x: Tensor) -> Tensor:
         return self._local(x, self.departures).flatten(-2)

@@ -11,7 +11,6 @@ from neuralq.problem import box_qp
 from neuralq.tracking.increments import Increments
 
 _RESERVE = 0.8  # of the input's range and rate; the rest is for loads and the model's errors
-_SPARE = 0.02  # the overshoot that limits may add, as a share of the step
 _LONGEST = 3000  # rows
 
 
@@ -52,8 +51,8 @@ class Law:
         states = torch.stack(path)
         return states[..., output] / sizes, states[..., n : n + m]
 
-    def reach(self, output: int, box: Tensor, rows: int) -> float:
-        """The largest at which steps far beyond the limits overshoot hardly more than small ones."""
+    def reach(self, output: int, box: Tensor, rows: int, spare: float) -> float:
+        """The largest at which steps far beyond the limits overshoot only by a share `spare` more than small ones."""
         one, rows = box.new_ones(1), min(rows, _LONGEST // 4)
         free, u = self.steps(output, one, one * math.inf, None, rows)
         box = _RESERVE * box
@@ -66,7 +65,7 @@ class Law:
         reaches = linear * torch.cat([one * math.inf, 2 ** torch.arange(3, -4.1, -0.5, dtype=box.dtype)])
         pairs = torch.cartesian_prod(reaches, sizes)
         path, _ = self.steps(output, pairs[:, 1], pairs[:, 0], box, 4 * rows)
-        calm = (path.amax(0) <= max(1, float(free.max())) + _SPARE).view(len(reaches), -1)
+        calm = (path.amax(0) <= max(1, float(free.max())) + spare).view(len(reaches), -1)
         # A step that an unstable plant cannot stand at any pace says nothing.
         suits = (calm | ~calm[-1]).all(1)
         return float(reaches[int(suits.long().argmax())])

@@ -9,45 +9,63 @@ from neuralq.data.rows import Rows
 from neuralq.tracking.tuning import Goal, Tuning
 
 _ROWS, _RUN = 24_000, 6
-_FLOOR = 1e-4  # of the largest variance, in the directions that a loop never takes
+_FLOOR = 1e-4  # of the largest variance, in the directions that neither the log nor the loop takes
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """ξ ← Aξ + BΔu, for the departures ξ and a move in spreads. `best` is the designed loop's move.
+    """ξ ← Aξ + BΔu, for the departures ξ = (x - origin) @ departures. `best` gives the designed loop's move.
 
     Attributes:
-        scatter: ξ = (standard normal numbers) @ scatter, as in that loop after upsets of every sort.
-        dither: for each input, a move that costs as much as such a state does.
+        scatter: ξ = (standard normal numbers) @ scatter, as in the log and in that loop after upsets of every sort.
+        dither: for each input, a move that costs about as much as such a state does.
+        wander: likewise for each set point, in spreads.
+        value: what such a state costs.
     """
 
     A: Tensor
     B: Tensor
     best: Tensor
+    origin: Tensor
+    departures: Tensor
     scatter: Tensor
     dither: Tensor
+    wander: Tensor
+    value: Tensor
+    depth = 8  # rows in which a quick observer forgets a reading's noise
 
     @staticmethod
-    def of(goal: Goal, found: Tuning, size: float, period: float) -> "Lesson":
-        """Each upset costs as much as an error of `size` spreads does."""
+    def of(
+        goal: Goal, found: Tuning, origin: Tensor, departures: Tensor, logged: Tensor, spread: Tensor, period: float
+    ) -> "Lesson":
+        """`logged` are states of the log, and `spread` is the inputs'."""
         model, picks, value = found.model, goal.picks(found.model), found.optimum.value[0, 1:, 1:]
-        A, B, best = model.A[picks][:, picks], model.B[picks], found.optimum.best[0, :, 1:]
-        surprises = torch.eye(len(model.A), model.n + model.D.shape[1], dtype=A.dtype)
-        surprises[model.n :] = 0
-        surprises[model.seen] += found.observer.intake[0, :, : -model.m]
-        leading = len(picks) - model.order
-        kicks = torch.cat([torch.eye(len(A), leading), surprises[picks], B], 1)
+        A, B, best, p = model.A[picks][:, picks], model.B[picks], found.optimum.best[0, :, 1:], len(goal.tracked)
+        seen = (logged - origin) @ departures
+        seen[:, :p] = 0
+        logs = seen.T @ seen / max(1, len(seen))
+        usual = (logs * value).sum().clamp(min=1e-6 * value[0, 0].abs() + 1e-300)
+        errors = usual / value.diagonal()[:p]
+        logs[:p, :p] = torch.diag(errors)
+        surprises = A.new_zeros(len(model.A), model.n + model.D.shape[1])
+        surprises[model.seen] = found.observer.intake[0, :, : -model.m]
+        surprises[: model.n, : model.n] += torch.eye(model.n)
+        kicks = torch.cat([torch.eye(len(A), len(picks) - model.order), surprises[picks], B], 1)
         costs = (kicks * (value @ kicks)).sum(0)
-        usual = size**2 * costs[:leading].max()
-        kicks, step = kicks * (usual / costs.clamp(min=1e-9 * costs.max())).sqrt(), 0.999 * (A + B @ best)
-        covariance = kicks @ kicks.T
+        kicks, step = kicks / costs.clamp(min=1e-9 * costs.max()).sqrt(), 0.999 * (A + B @ best)
+        loop = kicks @ kicks.T
         for _ in range(12):
-            covariance, step = covariance + step @ covariance @ step.T, step @ step
-        covariance = covariance * usual / (covariance * value).sum()
-        scale = covariance.diagonal().sqrt().clamp(min=1e-300)
+            loop, step = loop + step @ loop @ step.T, step @ step
+        covariance = (logs + (1 + p) * usual * loop / (loop * value).sum()).nan_to_num(0, 0, 0) / 2
+        scale = covariance.diagonal().sqrt().clamp(min=1e-12)
         variances, axes = torch.linalg.eigh(covariance / scale / scale[:, None])
-        scatter = (axes * variances.clamp(min=_FLOOR * variances[-1]).sqrt()).T * scale
-        return Lesson(A, B, best, scatter, (usual / period / found.optimum.curvature[0].diagonal()).sqrt() / 2)
+        scatter = (axes * variances.clamp(min=_FLOOR * variances[-1] + 1e-12).sqrt()).T * scale
+        dither = (usual / period / found.optimum.curvature[0].diagonal()).sqrt() / 2
+        best, wander = best * spread[:, None], (3 * errors).sqrt()
+        return Lesson(A, B / spread, best, origin, departures, scatter, dither * spread, wander, (1 + p) * usual)
+
+    def states(self, xi: Tensor) -> Tensor:
+        return self.origin + xi @ torch.linalg.pinv(self.departures, rtol=1e-14)
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         """Many lie near rest, where a loop spends its time."""
@@ -65,4 +83,11 @@ class Lesson:
             xi = xi @ self.A.T + moves[-1] @ self.B.T
         place = torch.arange(_RUN).repeat(len(xi))
         states, inputs = (torch.stack(each, 1).flatten(0, 1) for each in (path, moves))
-        return Rows(period * place.double(), states, inputs, place == 0, place)
+        return Rows(period * place.double(), self.states(states), inputs, place == 0, place)
+
+    def __call__(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """As instruments: each row's state as foreseen from `depth` rows before, and so free of recent noise."""
+        moves, xi = rows.inputs.cpu(), ((rows.states.cpu() - self.origin) @ self.departures).roll(self.depth, 0)
+        for back in range(self.depth, 0, -1):
+            xi = xi @ self.A.T + moves.roll(back, 0) @ self.B.T
+        return self.states(xi).to(rows.states), rows.inputs
