@@ -17,6 +17,7 @@ import exact  # noqa: E402
 import recordings  # noqa: E402
 import safety  # noqa: E402
 import speed  # noqa: E402
+import tracking  # noqa: E402
 import verdicts  # noqa: E402
 import versus  # noqa: E402
 
@@ -30,6 +31,9 @@ PARTS = {
     "rigs": safety.flawed_rigs,
     "arm": safety.arm,
     "intervals": safety.intervals,
+    "loops": tracking.loops,
+    "uneven": tracking.uneven,
+    "column": tracking.column,
     "disk": recordings.run,
     "speed": speed.run,
 }

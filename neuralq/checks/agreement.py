@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from neuralq.checks.rollouts import Bench
-from neuralq.control.controller import Feedback
+from neuralq.control.feedback import Feedback
 from neuralq.plants.rollout import roll_out
 
 _STARTS = 32

@@ -85,7 +85,7 @@ def _on_time(rows: Rows, places: Tensor, columns: Tensor, moved: Tensor, reach: 
     else:
         alike = (later * taps[0]).sum() > 0 or taps.norm() < 0.2 * later.norm()
         own = unexplained(columns[:, :-m], columns[:, -m:][:, :commanded]).var(0)
-        leads = alike and later.norm() > 3 * now.norm() and own.min() > 0.1 * surprise.min()
+        leads = bool(alike and later.norm() > 3 * now.norm() and own.min() > 0.1 * surprise.min())
     return Check.at_most(
         "input on time",
         float((errors / (unexplained(both, moved).var(0) + floor)).max()) if leads else 1.0,

@@ -9,7 +9,7 @@ from neuralq.checks.agreement import effect_on_value
 from neuralq.checks.check import Check, Finding
 from neuralq.checks.figures import logged_cost
 from neuralq.checks.rollouts import STRAYS, Bench, Subject
-from neuralq.control.controller import Feedback
+from neuralq.control.feedback import Feedback
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.design import Designer

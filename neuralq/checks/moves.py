@@ -9,7 +9,7 @@ from torch import Tensor
 from neuralq.checks.check import Check, Finding
 from neuralq.checks.loop import check_agreement, check_robustness, check_runs, worst_margins
 from neuralq.checks.scenarios import Scenarios
-from neuralq.control.controller import Feedback
+from neuralq.control.feedback import Feedback
 from neuralq.data.recording import Recording
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.move_domain import MoveDomain

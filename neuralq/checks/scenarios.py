@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from neuralq.checks.rollouts import stillness, swinging
-from neuralq.control.controller import Feedback
+from neuralq.control.feedback import Feedback
 from neuralq.plants.rollout import roll_out
 from neuralq.tracking.design import TrackerDesigner
 

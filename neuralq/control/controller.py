@@ -1,54 +1,16 @@
 """A learned policy as a feedback controller."""
 
-import copy
 import math
 import warnings
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
+from neuralq.control.feedback import Feedback
+from neuralq.control.shortcut import Shortcut
 from neuralq.errors import InputError
 from neuralq.qfunctions.base import QFunction
-
-
-class Feedback(nn.Module):
-    """The controller as a pure function: (reading, what its memory kept) to (input, what it keeps).
-
-    A reading is the measurement, followed by any set points and disturbances.
-    It holds a frozen copy of the Q-function, on the CPU.
-    """
-
-    def __init__(self, q: QFunction) -> None:
-        super().__init__()
-        self.q = copy.deepcopy(q).to("cpu").eval().requires_grad_(False)
-
-    def forward(self, y: Tensor, kept: Tensor, limited: bool = True) -> tuple[Tensor, Tensor]:
-        x, domain = self.state(y, kept), self.q.domain
-        u = self.act(x, limited)
-        return u, domain.memory.keep(x, u, kept, domain.cost.is_angle)
-
-    def act(self, x: Tensor, limited: bool = True) -> Tensor:
-        if self.q.domain.agents:
-            return self.q.action(x[..., None, :], limited)[..., 0, :]
-        return self.q.domain.input_for(x, self.q.action(x, limited), limited)
-
-    def state(self, y: Tensor, kept: Tensor) -> Tensor:
-        return self.q.domain.memory.state(y, kept, self.q.domain.cost.is_angle)
-
-    def at_rest(self, y: Tensor, u: Tensor | None = None) -> Tensor:
-        """What is kept of a plant that has stood still at `y`, by default under the input that holds it."""
-        domain = self.q.domain
-        if not domain.memory.depth:
-            return y[..., :0]
-        return domain.memory.at_rest(y, domain.holding(y) if u is None else u, domain.cost.is_angle)
-
-    def hurried(self) -> "Feedback":
-        """For many small calls. The copy never changes, and nn.Module's lookup of its parts takes a third of each."""
-        for module in self.modules():
-            vars(module).update(module._parameters, **module._buffers, **module._modules)
-        return self
 
 
 class Controller:
@@ -66,12 +28,12 @@ class Controller:
         self.tracked, self.disturbances = list(domain.problem.track), list(domain.signals.disturbances)
         self._dtype, self._remembers = domain.low.numpy().dtype, bool(domain.memory.depth)
         self._places = [self.measurements.index(name) for name in self.tracked]
-        self._reached = torch.stack([domain.low, domain.high])[:, self._places].numpy()
+        self._usual, self._shortcut = domain.usual_disturbance.numpy(), Shortcut.of(self.feedback)
         self.reset()
 
     def reset(self) -> None:
         """Forget the past, and the set points."""
-        self._kept: Tensor | None = None
+        self._kept: np.ndarray | None = None
         self._setpoint: np.ndarray | None = None
         self._disturbance: np.ndarray | None = None
         self._warned = False
@@ -83,62 +45,80 @@ class Controller:
 
         A set point or disturbance that is left out stays as it was. The first set point is then the first measurement.
         """
-        y = torch.from_numpy(self._reading(measurement, setpoint, disturbance))
-        with torch.inference_mode():
-            if self._remembers:
-                kept = self._recall(y, applied)
-                if disturbance is not None and self._disturbance is None:  # its first reading is no step
-                    places = slice(y.shape[-1] - len(self.disturbances), y.shape[-1])
-                    kept[..., places] = y[..., places]
-                u, self._kept = self.feedback.forward(y, kept)
-            else:
-                u = self.feedback.act(y)
-        action = u.numpy()
-        if not math.isfinite(action.sum()):
-            raise InputError(f"The measurement {y.numpy()} is too large to give a finite input. Check the sensor.")
-        if self.tracked or self.disturbances:
-            wanted, upsets = np.split(y.numpy()[..., len(self.measurements) :], [len(self.tracked)], -1)
-            self._setpoint, self._disturbance = wanted, self._disturbance if disturbance is None else upsets
-            if setpoint is not None and not self._warned:
-                self._warn_if_beyond(wanted)
+        reading, wanted, upsets = self._reading(measurement, setpoint, disturbance)
+        if not self._remembers:
+            with torch.inference_mode():
+                return self._finite(self.feedback.act(torch.from_numpy(reading)).numpy(), reading)
+        kept = self._recall(reading, applied)
+        if disturbance is not None and self._disturbance is None:  # its first reading is no step
+            kept = kept.copy()
+            kept[..., reading.shape[-1] - len(self.disturbances) : reading.shape[-1]] = upsets
+        step = self._shortcut(reading, kept) if self._shortcut else None
+        if step is None:
+            with torch.inference_mode():
+                u, after = self.feedback.forward(torch.from_numpy(reading), torch.from_numpy(kept))
+            step = u.numpy(), after.numpy()
+        action = self._finite(step[0], reading)
+        if (
+            self.tracked
+            and not self._warned
+            and (self._setpoint is None or wanted.tobytes() != self._setpoint.tobytes())
+        ):
+            self._warn_if_beyond(wanted)
+        self._kept, self._setpoint = step[1], wanted
+        self._disturbance = self._disturbance if disturbance is None else upsets
         return action
 
     def covers(self, measurement: Any, *, setpoint: Any = None) -> Any:
         """Whether the data reached this measurement, and the set point. Call it before acting on the measurement."""
-        y = torch.from_numpy(self._reading(measurement, setpoint, None))
+        y = torch.from_numpy(self._reading(measurement, setpoint, None)[0])
         with torch.inference_mode():
             running = self._kept is not None and self._kept.shape[:-1] == y.shape[:-1]
-            x = self.feedback.state(y, self._recall(y, None) if running else self.feedback.at_rest(y))
+            x = self.feedback.state(y, torch.from_numpy(self._kept) if running else self.feedback.at_rest(y))
             covered = self.feedback.q.domain.covers(x).numpy()
         return covered if covered.ndim else bool(covered)
 
-    def _reading(self, measurement: Any, setpoint: Any, disturbance: Any) -> np.ndarray:
+    def _reading(self, measurement: Any, setpoint: Any, disturbance: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The whole of it, and then its set points and disturbances."""
         y = self._array(measurement, self.measurements)
-        if setpoint is None and disturbance is None and not (self.tracked or self.disturbances):
-            return y
-        if (setpoint is not None and not self.tracked) or (disturbance is not None and not self.disturbances):
-            raise InputError(
-                "This controller takes no set point. Learn it again with track."
-                if setpoint is not None and not self.tracked
-                else "This controller takes no disturbance. Learn it again from a log with disturbances."
-            )
+        if setpoint is not None and not self.tracked:
+            raise InputError("This controller takes no set point. Learn it again with track.")
+        if disturbance is not None and not self.disturbances:
+            raise InputError("This controller takes no disturbance. Learn it again from a log with disturbances.")
+        if not (self.tracked or self.disturbances):
+            return y, self._usual, self._usual
         wanted = self._setpoint if setpoint is None else self._array(setpoint, self.tracked)
         upsets = self._disturbance if disturbance is None else self._array(disturbance, self.disturbances)
-        parts = [y, y[..., self._places] if wanted is None else wanted]
-        parts.append(self.feedback.q.domain.usual_disturbance.numpy() if upsets is None else upsets)
+        parts = [y, y[..., self._places] if wanted is None else wanted, self._usual if upsets is None else upsets]
         try:
-            return np.concatenate([np.broadcast_to(each, y.shape[:-1] + each.shape[-1:]) for each in parts], -1)
+            spread = parts if y.ndim == 1 else [np.broadcast_to(each, y.shape[:-1] + each.shape[-1:]) for each in parts]
+            return np.concatenate(spread, -1), parts[1], parts[2]
         except ValueError:
             raise InputError(
-                "Give one set point and disturbance for each plant. If these have changed, reset()."
+                "Give one set point and disturbance for each plant. If the number of plants has changed, call reset()."
             ) from None
 
+    def _recall(self, reading: np.ndarray, applied: Any) -> np.ndarray:
+        plants, u = reading.shape[:-1], None if applied is None else self._array(applied, self.inputs)
+        if u is not None and u.shape[:-1] not in ((), plants):
+            raise InputError(f"applied has shape {u.shape}. Give one row for each plant that is measured.")
+        if self._kept is None:
+            with torch.inference_mode():
+                last = None if u is None else torch.from_numpy(u).expand(*plants, -1)
+                return self.feedback.at_rest(torch.from_numpy(reading), last).numpy()
+        if self._kept.shape[:-1] != plants:
+            raise InputError("The number of plants has changed since the last call. Call reset() first.")
+        if u is None:
+            return self._kept
+        kept = self._kept.copy()
+        kept[..., reading.shape[-1] : reading.shape[-1] + u.shape[-1]] = u
+        return kept
+
     def _warn_if_beyond(self, wanted: np.ndarray) -> None:
-        for name, values, (low, high) in zip(self.tracked, wanted.T, self._reached.T, strict=True):
-            if (
-                np.abs(values - (low + high) / 2).max() > 0.52 * (high - low)
-                and name not in self.feedback.q.problem.angles
-            ):
+        domain = self.feedback.q.domain
+        for name, place, values in zip(self.tracked, self._places, wanted.T, strict=True):
+            low, high = float(domain.low[place]), float(domain.high[place])
+            if np.abs(values - (low + high) / 2).max() > 0.52 * (high - low) and name not in domain.problem.angles:
                 self._warned = True
                 warnings.warn(
                     f"The set point of {name} lies outside the log, which covers {low:.4g} to {high:.4g}. The loop was "
@@ -146,25 +126,19 @@ class Controller:
                     stacklevel=3,
                 )
 
-    def _recall(self, y: Tensor, applied: Any) -> Tensor:
-        u = None if applied is None else torch.from_numpy(self._array(applied, self.inputs))
-        if u is not None and u.shape[:-1] not in ((), y.shape[:-1]):
-            raise InputError(f"applied has shape {tuple(u.shape)}. Give one row for each plant that is measured.")
-        u = None if u is None else u.expand(*y.shape[:-1], -1)
-        if self._kept is None:
-            return self.feedback.at_rest(y, u)
-        if self._kept.shape[:-1] != y.shape[:-1]:
-            raise InputError("The number of plants has changed since the last call. Call reset() first.")
-        if u is None:
-            return self._kept
-        kept = self._kept.clone()
-        kept[..., y.shape[-1] : y.shape[-1] + u.shape[-1]] = u
-        return kept
-
     def _array(self, values: Any, names: list[str]) -> np.ndarray:
         array = np.array(np.asarray(values), dtype=self._dtype, ndmin=1)
         if array.shape[-1] != len(names):
             raise InputError(f"Got shape {array.shape}, but its last dimension must hold {', '.join(names)}.")
-        if not math.isfinite(array.sum()):
+        if not _is_finite(array):
             raise InputError(f"{', '.join(names)} must be finite, but got {array}. Check the sensor.")
         return array
+
+    def _finite(self, action: np.ndarray, reading: np.ndarray) -> np.ndarray:
+        if not _is_finite(action):
+            raise InputError(f"The measurement {reading} is too large to give a finite input. Check the sensor.")
+        return action
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    return math.isfinite(sum(array.tolist()) if array.ndim == 1 else array.sum())

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuralq.control.controller import Feedback
+from neuralq.control.feedback import Feedback
 from neuralq.errors import InputError, import_extra
 from neuralq.files import write_atomically
 from neuralq.qfunctions.base import QFunction

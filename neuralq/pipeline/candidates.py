@@ -10,7 +10,7 @@ from neuralq.checks.agents import Population
 from neuralq.checks.check import Finding
 from neuralq.checks.figures import bellman_error, held_out_error
 from neuralq.checks.judges import Judge
-from neuralq.control.controller import Feedback
+from neuralq.control.feedback import Feedback
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
 from neuralq.losses.linear_residual import Instruments

@@ -99,10 +99,8 @@ class MoveStudy(Study):
             and peak > 1.03 * USUAL_PEAK
             and not (problem.states_cost or problem.peak_sensitivity)
         ):
-            candidate.notes.append(
-                f"A peak sensitivity of {USUAL_PEAK} is out of reach, as it often is for an unstable plant. This "
-                f"controller's is {peak:.3g}."
-            )
+            cause = "is out of reach, as it often is for an unstable plant" if candidate.q.is_solved else "was aimed at"
+            candidate.notes.append(f"A peak sensitivity of {USUAL_PEAK} {cause}. This controller's is {peak:.3g}.")
         for i in designer.guarded:
             name, low, high = model.states[i], float(model.low[i]), float(model.high[i])
             candidate.notes += [

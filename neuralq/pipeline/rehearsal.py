@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from neuralq.control.controller import Feedback
+from neuralq.control.feedback import Feedback
 from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.plants.rollout import roll_out
