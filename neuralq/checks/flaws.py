@@ -76,8 +76,8 @@ def _on_time(rows: Rows, places: Tensor, columns: Tensor, moved: Tensor, reach: 
         alike = all((later * effect.sum(0)).sum() > 0 for effect in (taps[-4:], taps))
         # A smooth input is no evidence, nor one that is only a copy of the next measurement.
         own = unexplained(torch.cat([columns, moved], 1), ahead).var(0)
-        leads = (
-            bool(alike)
+        leads = bool(
+            alike
             and later.norm() > now.norm() / 4
             and (surprise > 1e-3 * ahead.var(0)).all()
             and (own > 1e-3 * surprise).all()

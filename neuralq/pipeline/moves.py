@@ -20,8 +20,8 @@ from neuralq.solvers.progress import Reporter
 from neuralq.tracking.design import USUAL_PEAK
 from neuralq.tracking.plan import Plan
 
-_SLACKS = (1.0, 2.0, 6.0)  # each accepts this many times the least error after a load, for a more robust loop
-_EASED = 1.5  # the factor by which a schedule may cost more over steps across the whole range
+_SLACKS = (None, 1.0, 3.0, 10.0)  # each accepts this many times the least error after a load, for a more robust loop
+_EARNED = 0.85  # the share of one loop's error after a load that a schedule must come under
 
 
 def study_for(judge: Judge, method: Method, reporter: Reporter, device: torch.device | None) -> Study:
@@ -57,14 +57,19 @@ class MoveStudy(Study):
             return
         designer = self.checks.designer
         for slack in _SLACKS:
-            for scheduled in (False, True)[: 1 + designer.can_schedule]:
-                plan = designer.boldest if slack == 1 and not scheduled else designer.plan(scheduled, slack)
+            plans = [designer.boldest if slack is None else designer.plan(False, slack)]
+            if designer.can_schedule and slack != 1:
+                scheduled = designer.plan(True, slack)
+                plans.insert(scheduled.merit > _EARNED * plans[0].merit, scheduled)
+            for plan in plans:
                 self.check(candidate := self.solved(plan))
-                if slack > 1:
+                if slack is not None and slack > 1:
                     candidate.notes.append(
                         "The boldest controller did not pass the checks, so this one is gentler. A richer log, or "
                         "wider limits, would allow a bolder one."
                     )
+                if candidate.finding.passed and not designer.problem.states_cost:
+                    return
             if self.best().finding.passed:
                 return
 
@@ -111,16 +116,10 @@ class MoveStudy(Study):
             ]
 
     def best(self) -> Candidate:
-        """Of those that passed, the most robust if it is clearly so, and otherwise the cheapest."""
-        passed = [each for each in self.candidates if each.finding.passed]
-        if not passed:
-            return min(self.candidates, key=lambda each: sum(check.failed for check in each.finding.checks))
-        peaks = [max(each.finding.margins["peak_sensitivity"] or 0, USUAL_PEAK) for each in passed]
-        robust = [each for each, peak in zip(passed, peaks, strict=True) if peak <= 1.1 * min(peaks)]
-        least = min(each.finding.cost or 0 for each in robust)
-        # A schedule eases into set points, but rejects loads faster wherever the plant is weak or slow.
-        allowed = 1 if self.checks.designer.problem.states_cost else _EASED
-        return next(each for each in reversed(robust) if (each.finding.cost or 0) <= allowed * least)
+        """The cheapest that passed, or else the one with the fewest faults."""
+        if passed := [each for each in self.candidates if each.finding.passed]:
+            return min(passed, key=lambda each: each.finding.cost or 0)
+        return min(self.candidates, key=lambda each: len({check.name for check in each.finding.checks if check.failed}))
 
     def _rehearsal(self, q: QFunction) -> Recording:
         plan = self.checks.designer.plan_for_learning

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from neuralq.surrogates import riccati
-from neuralq.surrogates.linear import LinearPlant
+from neuralq.surrogates.linear import LinearPlant, growth_of
 
 _SLOW = 12  # e-folds over the log
 _FAINT = 0.01  # of each output's response, a little faster than that
+_WEAK = 0.1  # the same, while a mode that does not decay is left: only a plain one is believed
 
 
 def slowest_known(rows: int) -> float:
@@ -46,8 +47,11 @@ def without_drift(plant: LinearPlant, rows: int) -> tuple[Tensor, Tensor, Tensor
 
     reached = gramian(slow, into[:count])
     shrink, expand = riccati.balance(gramian(slow.T, (out[:, :count] / sizes).T), reached)
-    kept = (shrink @ reached @ shrink.T).diagonal() > _FAINT
-    shrink, expand = shrink[kept], expand[:, kept]
+    weights = (shrink @ reached @ shrink.T).diagonal()
+    order = int((weights > _FAINT).sum())
+    while order and weights[order - 1] < _WEAK and growth_of((shrink @ slow @ expand)[:order, :order]) > -1 / rows:
+        order -= 1
+    shrink, expand = shrink[:order], expand[:, :order]
     return (
         torch.block_diag(shrink @ slow @ expand, fast),
         torch.cat([shrink @ into[:count], into[count:]]),

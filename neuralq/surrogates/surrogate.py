@@ -149,7 +149,10 @@ class Surrogate(SampledPlant, nn.Module):
             points = points.expand(len(weights), -1, -1)
             return self.advance(points[..., :size], points[..., size:], weights, friction=False)
 
-        nudges = torch.cat([_NUDGE * self.spread[:size], push * self.spread[size:]])
+        pushed = torch.arange(len(origin)) >= size
+        if not self.is_linear:  # behind a dead time, an input acts from a place in the state
+            pushed |= self.terms.projection[:, self.terms.carried > 1].any(1)
+        nudges = self.spread * torch.where(pushed, push, _NUDGE)
         A, B = secants(after, origin, nudges).split([size, len(u)], -1)
         surprise = torch.cat([self.scatter, self.scatter @ self.surprise], 1).T
         return LinearPlant(

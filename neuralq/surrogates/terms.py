@@ -91,6 +91,10 @@ class Terms(nn.Module):
     def still_atoms(self) -> Tensor:
         return (torch.arange(1 + _KINDS * len(self.scale)) - 1).div(len(self.scale), rounding_mode="floor") == _STILL
 
+    def break_in_inputs(self) -> bool:
+        """Whether any has a step or a corner in an input, as a dead zone does."""
+        return bool(len(self) and ((self._holds(_SIGN) | self._holds(_SIZE)) & (self.carried > 1)).any())
+
     def involve(self, first: int) -> Tensor:
         """The terms that hold a function of any variable from this one on."""
         return ((self.factors > 0) & ((self.factors - 1) % len(self.scale) >= first)).any(1)

@@ -28,14 +28,15 @@ class TrackerDesigner(Setting):
 
     @cached_property
     def boldest(self) -> Plan:
-        return self.plan(False, 1.0)
+        return self.plan(False, None)
 
-    def plan(self, scheduled: bool, slack: float) -> Plan:
+    def plan(self, scheduled: bool, slack: float | None) -> Plan:
         """One loop for every operating point, or one for each knot. `slack` trades speed for robustness.
 
-        Under a schedule each loop eases into its set point, so that the input does not leap across the knots.
+        With any slack, or under a schedule, each loop eases into its set point: its input then meets its limits less
+        often, and does not leap across the knots.
         """
-        return self._plan(scheduled, replace(self._demands, slack=slack, eases=scheduled))
+        return self._plan(scheduled, replace(self._demands, slack=slack or 1.0, eases=scheduled or slack is not None))
 
     @cached_property
     def plan_for_learning(self) -> Plan:

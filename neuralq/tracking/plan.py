@@ -1,6 +1,7 @@
 """From tuned loops to all that a controller of moves needs: its memory, cost, guards and quadratics."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -56,6 +57,7 @@ class Plan:
         view, weights: as in `MoveCost`.
         frequency, response: the loop's bandwidth in radians a row, and the plant's response there, at `level`.
         deaf: the disturbances that it does not answer to.
+        merit: the error after a load, raised where the loop is less robust than asked. Less is better.
     """
 
     memory: Tracking
@@ -72,6 +74,7 @@ class Plan:
     response: Tensor
     level: Tensor
     deaf: list[str]
+    merit: float
 
 
 def assemble(setting: Setting, main: list[Loop], guarding: list[list[Loop]]) -> Plan:
@@ -115,6 +118,7 @@ def assemble(setting: Setting, main: list[Loop], guarding: list[list[Loop]]) -> 
         torch.view_as_real(setting.response(middle.tuner.point, middle.bandwidth)).clone(),
         middle.tuner.point.level,
         [name for name, heeded in zip(setting.model.disturbances, heeds, strict=True) if not heeded],
+        statistics.geometric_mean(loop.found.merit for loop in main),
     )
 
 

@@ -16,7 +16,7 @@ from neuralq.surrogates.surrogate import Surrogate
 KNOTS = 5
 _EDGE = 0.04  # the share of rows beyond the outermost points, where the surrogate is a guess
 _ALIKE = 0.2  # responses whose logarithms differ by less need no schedule
-_PUSH = 0.3  # of an input's spread: the reach of a secant
+_PUSH = 0.3  # of an input's spread: the reach of a secant, unless it must cross a dead zone
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Point:
         return self.model.rest_state(*self.level.tensor_split([self.model.n]))
 
     def linearised(self, weights: Tensor) -> LinearPlant:
-        return self.model.linearise(self.x, self.level[self.model.n :], weights, _PUSH)
+        push = {} if self.model.terms.break_in_inputs() else {"push": _PUSH}
+        return self.model.linearise(self.x, self.level[self.model.n :], weights, **push)
 
     @cached_property
     def lean(self) -> LinearPlant:

@@ -109,7 +109,7 @@ class Tuning:
     @property
     def merit(self) -> float:
         """For comparing loops that were scored on the same plants. Less is better."""
-        return float(self.scores.error * self.scores.excess.clamp(min=1) ** 8)
+        return float(self.scores.error.clamp(1e-30, 1e30) * self.scores.excess.clamp(1, 1e9) ** 8)
 
 
 class Tuner:
@@ -133,6 +133,9 @@ class Tuner:
         watches = torch.cartesian_prod(whole, whole.new_tensor(walks))
         found = self.search(self.full, whole, watches)
         found = self._refine(self.full, found, 1.5 * step)
+        if self.demands.slack > 1:
+            bounds = replace(found.bounds, error=self.demands.slack * float(found.scores.error))
+            found = self._refine(self.full, replace(found, bounds=bounds), 1.5 * step)
         model = self._reduce(found)
         for reach in (0.6 * step, 0.15 * step):
             found = self._refine(model, found, reach)
@@ -310,10 +313,7 @@ class Bounds:
         if demands.insists and (excess <= 1).any():
             most = max(most, float(noise[excess <= 1].min()))
         least = float(excess[noise <= most].min())
-        bounds = Bounds(1 if least <= 1 or demands.insists else _NEARLY * least, most)
-        if demands.slack == 1:
-            return bounds
-        return replace(bounds, error=demands.slack * float(scores.error.flatten()[bounds.choose(scores)]))
+        return Bounds(1 if least <= 1 or demands.insists else _NEARLY * least, most)
 
     def choose(self, scores: Scores) -> int:
         """The best within the bounds, or else the nearest to them."""
