@@ -59,7 +59,8 @@ def uneven():
                 rows.append((*shares, peaks.max(), offsets.max(), result.seconds))
         total, local, peak, offset, seconds = np.transpose(rows)
         figures = f"{np.median(total):.2f} | {total.max():.2f} | {local.max():.2f} | {peak.max():.2f}"
-        yield f"| {type(process).__name__} | {len(rows)} of 8 | {figures} | {offset.max():.0e} | {np.median(seconds):.1f} |"
+        figures += f" | {offset.max():.0e}"
+        yield f"| {type(process).__name__} | {len(rows)} of 8 | {figures} | {np.median(seconds):.1f} |"
 
 
 class Predictive:
@@ -171,4 +172,4 @@ def column():
 
         shares.append(error(feed) / error(0 * feed))
     yield ""
-    yield f"With the feed measured, a step in it leaves {min(shares):.2f} to {max(shares):.2f} of the error when unseen."
+    yield f"A measured step in the feed leaves {min(shares):.2f} to {max(shares):.2f} of the error when unseen."

@@ -19,6 +19,7 @@ from neuralq.runs import checkpoint
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.filterwarnings("ignore:The set point")
 def test_a_released_checkpoint_opens_to_the_same_outputs(name):
     q, expected = (
         nq.load(FOLDER / f"{name}.safetensors"),
@@ -29,6 +30,7 @@ def test_a_released_checkpoint_opens_to_the_same_outputs(name):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.filterwarnings("ignore:The set point")
 def test_saving_again_changes_nothing(name, tmp_path):
     q = nq.load(FOLDER / f"{name}.safetensors")
     nq.save(q, tmp_path / "q.safetensors")
@@ -36,16 +38,19 @@ def test_saving_again_changes_nothing(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in KINDS if name != "agents"])
+@pytest.mark.filterwarnings("ignore:The set point")
 def test_onnxruntime_runs_the_whole_controller(name, tmp_path, rng):
     q = nq.load(FOLDER / f"{name}.safetensors")
     nq.export_onnx(q, tmp_path / "q.onnx")
     session, controller = onnxruntime.InferenceSession(tmp_path / "q.onnx"), q.controller()
-    state = {each.name: np.zeros((7, each.shape[1]), "f") for each in session.get_inputs()[1:]}
+    shapes = {each.name: (7, each.shape[1]) for each in session.get_inputs()[1:]}
+    state = {"state": np.zeros(shapes.pop("state"), "f")} if shapes else {}
     for _ in range(5):
         y = (rng.normal(size=(7, len(controller.measurements))) * (4 if q.problem.angles else 0.1)).astype("f")
-        u, *after = session.run(None, {"measurement": y} | state)
+        given = {name: (0.1 * rng.normal(size=shape)).astype("f") for name, shape in shapes.items()}
+        u, *after = session.run(None, {"measurement": y} | given | state)
         state = dict(zip(state, after, strict=True))
-        np.testing.assert_allclose(u, controller(y), rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(u, controller(y, **given), rtol=1e-3, atol=1e-4)
 
 
 def test_a_module_and_a_cost_of_your_own_are_passed_on_loading(tmp_path):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from loops import MASS, TRACK, Lags, Rig, unstable_log
 from problems import SWING_UP, UNIT_COST, A, B, held_log, recording, relative, swing_log
 
 import neuralq as nq
@@ -96,7 +97,36 @@ def ignored_in_rounds():
     return rejection.value.result
 
 
+def tracking(rig, **keys):
+    return learned(nq.Problem(track=["y"], **keys), rig.record())
+
+
+def washed_out():
+    return tracking(Rig([[0, 1], [-1, -1]], [0, 1], [[0, 1]]))
+
+
+def limited_square():
+    y, u, _ = Lags().log()
+    data = recording(np.c_[y, np.roll(u[:, 0], 1) ** 2], u, outputs=["y", "heat"])
+    return learned(nq.Problem(track=["y"], limits={"heat": (-np.inf, 0.3)}), data)
+
+
+def tampered(problem, rig, change):
+    q = nq.fit(problem, data := rig.record()).q
+    change(q.domain)
+    return nq.assess(q, data)
+
+
 CASES = {
+    "inputs can hold the set points": washed_out,
+    "inputs move the limited signals": limited_square,
+    "peak as asked": lambda: learned(nq.Problem(track=["y"], peak_sensitivity=1.1), unstable_log()),
+    "leaves no offset": lambda: tampered(TRACK, Lags(), lambda domain: domain.memory.highest.fill_(0.1)),
+    "keeps its limits": lambda: tampered(
+        nq.Problem(track=["y"], limits={"u": (-1, 1), "v": (-0.2, 0.2)}),
+        MASS,
+        lambda domain: domain.guards.highest.mul_(3),
+    ),
     "angles in radians": in_degrees,
     "input on time": late_input,
     "input in every row": filled_forward,
@@ -129,7 +159,11 @@ def test_a_rule_catches_its_case(rule):
 def test_a_good_log_passes_every_rule_that_applies():
     result = nq.fit(UNIT_COST, falling_log(process=0.05))
     passed = {check["name"] for check in result.checks if check["outcome"] == "passed"}
-    assert passed >= set(LOOP_CHECKS[:-1]) and "failed" not in [check["outcome"] for check in result.checks]
+    assert passed >= set(LOOP_CHECKS[:-1]) - {
+        "peak as asked",
+        "leaves no offset",
+        "keeps its limits",
+    } and "failed" not in [check["outcome"] for check in result.checks]
 
 
 def test_feedback_that_hides_an_unstable_plant_misleads_no_more_than_chance_must():

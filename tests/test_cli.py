@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from loops import Lags
 from problems import IV_B_GAIN, ROOT, held_log, relative, write_csv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from typer.testing import CliRunner
@@ -74,6 +76,49 @@ def test_a_csv_of_example_iv_b_gives_the_riccati_gain_and_a_full_run_folder(fold
     assert (folder / "q.onnx").stat().st_size > 0
 
 
+def test_a_tracker_goes_from_a_csv_to_plotted_steps_and_onnx(folder):
+    y, u, _ = Lags(fed=True).log()
+    write_csv(folder / "log.csv", y, u, 0.1, "t,y,u,feed")
+    log = LOG.replace('states = ["x1", "x2"]', 'outputs = ["y"]\ndisturbances = ["feed"]')
+    output = train(folder, log + '[problem]\ntrack = ["y"]\nlimits = { u = [-1, 1], y = [-inf, 0.5] }', "--out", "out")
+    found = summary(folder / "out")
+    assert (found["track"], found["disturbances"]) == (["y"], ["feed"])
+    assert 1.4 < found["margins"]["peak_sensitivity"] <= 1.6
+    run("evaluate", "out")
+    run("export", "out", "--onnx", "q.onnx")
+    assert all((folder / "out" / name).stat().st_size > 10_000 for name in ("steps.png", "evaluation-1-steps.png"))
+    # The printed cost, given back, is the same problem.
+    cost = re.search(r"chosen cost +(.*)", output)[1]
+    train(folder, log + f'[problem]\ntrack = ["y"]\ncost = "{cost}"', "--out", "again")
+    first, second = (nq.load(folder / each).controller()([0], [0], setpoint=0.001) for each in ("out", "again"))
+    assert second == pytest.approx(first, rel=0.1)
+
+
+def test_a_sweep_and_rounds_carry_set_points_and_disturbances(folder):
+    (folder / "my_heater.py").write_text(
+        "import neuralq as nq\nclass Heater(nq.Plant):\n    states, inputs = ['T'], ['power', 'draught']\n"
+        "    disturbances = ['draught']\n"
+        "    def __call__(self, x, u):\n        return u[:, :1] - 0.5 * u[:, 1:] - x\n"
+    )
+    plant, costs = (
+        '[plant]\nname = "my_heater:Heater"\nsamples = 3000\n',
+        [f"(T - setpoint(T))**2 + {each}*rate(power)**2" for each in (0.01, 1)],
+    )
+    train(folder, plant + f'[excitation]\n[problem]\ntrack = "T"\n[sweep]\ncost = {costs}', "--out", "sweep")
+    train(folder, plant + '[problem]\ntrack = "T"\nrates = { power = 5 }', "--out", "rounds")
+    assert "Steps in the set points" in run("evaluate", "rounds")
+    assert summary(folder / "rounds")["samples"] <= 3000
+    errors = []
+    for name in ("sweep/1", "sweep/2", "rounds"):
+        controller, y, path = nq.load(folder / name).controller(), 0.0, []
+        for _ in range(600):
+            y += (1 - np.exp(-0.05)) * (controller(y, setpoint=0.1, disturbance=0.2)[0] - 0.1 + 0.3 - y)
+            path.append(abs(y - 0.1))
+        assert path[-1] < 1e-6
+        errors.append(sum(path))
+    assert errors[0] < errors[1] / 2
+
+
 def test_a_run_never_overwrites_another(folder):
     train(folder, LOG + PROBLEM)
     before = (folder / "runs/job/q.safetensors").stat().st_mtime_ns
@@ -108,6 +153,12 @@ def test_a_rejection_saves_no_controller(folder):
         (LOG.replace("log*", "none*") + PROBLEM, "No file matches"),
         (LOG.replace('"t"', '"clock"') + PROBLEM, "no column 'clock'"),
         (LOG + "period = 0.1\n" + PROBLEM, "either time"),
+        (LOG + '[problem]\ntrack = ["x1", "x2"]', "can hold only 1"),
+        (LOG + '[problem]\ntrack = ["x1"]\nrates = { x1 = 1 }', "rates names 'x1'"),
+        (LOG + '[problem]\ntrack = ["x1"]\npeak_sensitivity = 0.9', "above 1"),
+        (LOG + '[problem]\ntrack = ["x1"]\ncost = "x1**2 + rate(u)**2"', "not least where it equals its set point"),
+        (LOG + '[problem]\ntrack = ["x1"]\ncost = "(x1 - setpoint(x1))**2"', "strictly convex"),
+        (LOG + PROBLEM.replace("x2", "setpoint(x2)"), "not tracked"),
         (PROBLEM, "one source"),
         ('[plant]\nname = "absent:Plant"\n' + PROBLEM, "cannot be made"),
         ('[gym]\nid = "CartPole-v1"', "must be a Box"),
@@ -167,8 +218,9 @@ def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
             [150],
         ),
         ('[gym]\nid = "Pendulum-v1"\nsamples = 1500\n', [15]),
+        (LOG + '[problem]\ntrack = "x1"\n[q]\nkind = "mlp"\n[train]\nsteps = 1500', [700]),
     ],
-    ids=["network", "sweep", "rounds", "rbf rounds"],
+    ids=["network", "sweep", "rounds", "rbf rounds", "tracking network"],
 )
 def test_a_stopped_run_resumes_bit_for_bit_with_one_curve(folder, monkeypatch, text, stops):
     (folder / "job.toml").write_text(text)

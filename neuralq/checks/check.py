@@ -53,6 +53,12 @@ class Finding:
         return self.cost is not None and not any(check.failed for check in self.checks)
 
 
+def worst_of(checks: list[Check]) -> list[Check]:
+    """One of each name, for checks whose value must stay below a limit."""
+    worst = {check.name: check for check in sorted(checks, key=lambda check: (check.failed, check.value or 0))}
+    return [worst[name] for name in dict.fromkeys(check.name for check in checks)]
+
+
 def in_order(names: tuple[str, ...], checks: list[Check]) -> list[Check]:
     """One check for each name: the worst of that name, or one that was not run."""
     found = {check.name: check for check in sorted(checks, key=lambda check: check.failed)}

@@ -83,7 +83,7 @@ def _on_time(rows: Rows, places: Tensor, columns: Tensor, moved: Tensor, reach: 
             and (own > 1e-3 * surprise).all()
         )
     else:
-        alike = (later * taps[0]).sum() > 0 or taps.norm() < 0.2 * later.norm()
+        alike = bool((later * taps[0]).sum() > 0 or taps.norm() < 0.2 * later.norm())
         own = unexplained(columns[:, :-m], columns[:, -m:][:, :commanded]).var(0)
         leads = bool(alike and later.norm() > 3 * now.norm() and own.min() > 0.1 * surprise.min())
     return Check.at_most(

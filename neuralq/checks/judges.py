@@ -10,7 +10,7 @@ from neuralq.checks.check import Check, Finding
 from neuralq.checks.data import check_excitation, check_goal, require_restful_goal
 from neuralq.checks.flaws import check_flaws
 from neuralq.checks.loop import LoopChecks, check_cost
-from neuralq.checks.moves import MoveChecks, check_authority, check_limits
+from neuralq.checks.moves import MoveChecks, check_authority, check_guarded, check_limits
 from neuralq.data.recording import Recording
 from neuralq.data.regression import thin
 from neuralq.memory.history import History
@@ -37,6 +37,7 @@ DATA_CHECKS = (
     "state is whole",
     "input has an effect",
     "inputs can hold the set points",
+    "inputs move the limited signals",
 )
 LOOP_CHECKS = (
     "finite weights",
@@ -141,6 +142,7 @@ class _OfMoves(_BySurrogate):
     def _prepare(self) -> None:
         designer = TrackerDesigner(self.identified, self.domain.cost)
         self.checks += check_limits(designer) + ([check_authority(designer)] if designer.tracked else [])
+        self.checks += [check_guarded(designer, output) for output in designer.guarded]
         self.moves = MoveChecks(designer, self.domain, self.data)
 
     def _closed_loop(self, q: QFunction) -> Finding:

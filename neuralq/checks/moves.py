@@ -1,12 +1,13 @@
 """The checks on a controller of moves: at every operating point, and through steps across the log's range."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from neuralq.checks.check import Check, Finding
+from neuralq.checks.check import Check, Finding, worst_of
 from neuralq.checks.loop import check_agreement, check_robustness, check_runs, worst_margins
 from neuralq.checks.scenarios import Scenarios
 from neuralq.control.feedback import Feedback
@@ -24,6 +25,7 @@ from neuralq.tracking.points import Point
 _OFFSET = 0.05  # of a signal's spread
 _EXCESS = 0.1  # likewise
 _SHORT = 3.0  # the factor by which a learned controller may cost more than the one designed
+_REVERSED = -0.5  # the cosine between two of a signal's responses
 _FADES = 0.35  # a gain that falls to this share over a factor of 8 toward zero frequency is taken to vanish there
 
 
@@ -36,9 +38,19 @@ class MoveChecks:
         kind = Integrating if designer.tracked else Robustness
         loops = [kind(point.jury, self._law_near(feedback, point)) for point in designer.points.all]
         finding = Finding([check_agreement(self._effect(feedback.q))], worst_margins(loops, period))
-        finding.checks += [check for each in loops for check in check_robustness(each, period)]
+        heard = [check for each in loops for check in check_robustness(each, period)]
+        finding.checks += worst_of(heard if designer.problem.states_cost else [*map(_without_a_cost, heard)])
         if asked := designer.problem.peak_sensitivity:
             finding.checks.append(_check_peak(max(each.peak for each in loops), asked))
+        if not (q.is_solved or designer.problem.states_cost):
+            designed = Feedback(self._designed).hurried()
+            aimed = max(point.jury.hear(self._law_near(designed, point)).peak for point in designer.points.all)
+            peak = max(each.peak for each in loops)
+            reason = (
+                f"Learning has fallen far short: the loop's peak sensitivity is {peak:.3g}, where a linear one has "
+                f"{aimed:.3g}. Use the default kind of Q-function, or train for longer."
+            )
+            finding.checks.append(Check.at_most("near the best", peak, 2 * aimed, reason))
         if any(check.failed for check in finding.checks):
             return finding
         answers = self._scenarios.run(feedback, _bandwidth(loops))
@@ -72,9 +84,12 @@ class MoveChecks:
         return Scenarios(self.designer)
 
     @cached_property
+    def _designed(self) -> Quadratics:
+        return self.solved(self.designer.plan_for_learning)
+
+    @cached_property
     def _reference(self) -> float:
-        plan = self.designer.plan_for_learning
-        return self._scenarios.run(Feedback(self.solved(plan)).hurried(), plan.frequency / 2).cost
+        return self._scenarios.run(Feedback(self._designed).hurried(), float(self._designed.domain.frequency) / 2).cost
 
     def _law_near(self, feedback: Feedback, point: Point) -> LinearLaw:
         """At rest on the set points. Each nudge is small beside what the Q-function sees, and beside the reach."""
@@ -113,16 +128,31 @@ class MoveChecks:
 def check_limits(designer: TrackerDesigner) -> list[Check]:
     """How far the range that a signal's limits allow lies outside the data, as a share of theirs."""
     checks, model = [], designer.model
-    for i in designer.guarded:
-        name, low, high = model.states[i], float(model.low[i]), float(model.high[i])
-        lowest, highest = designer.problem.limits[name]
-        reason = (
-            f"{name} must stay between {lowest:.4g} and {highest:.4g}, but the recording only covers it from {low:.4g} "
-            f"to {high:.4g}. Record the plant within those limits, or correct them."
-        )
-        beyond = max(lowest - high, low - highest, 0) / (high - low + 1e-300)
-        checks.append(Check.at_most("goal in the data", beyond, 0, reason))
+    for name, column in zip([*model.states, *model.inputs], designer.points.table.T, strict=True):
+        if name in designer.problem.limits:
+            (lowest, highest), low, high = designer.problem.limits[name], float(column.min()), float(column.max())
+            reason = (
+                f"{name} must stay between {lowest:.4g} and {highest:.4g}, but the recording only covers it from "
+                f"{low:.4g} to {high:.4g}. Record the plant within those limits, or correct them."
+            )
+            beyond = max(lowest - high, low - highest, 0) / (high - low + 1e-300)
+            checks.append(Check.at_most("goal in the data", beyond, 0, reason))
     return checks
+
+
+def check_guarded(designer: TrackerDesigner, output: int) -> Check:
+    """A guard that pushes the wrong way drives the input to its limit, and holds it there."""
+    circle = torch.exp(1j * torch.tensor([0.5 / designer.model.pace], dtype=torch.float64))
+    plants = [point.witness.response(circle)[:, 0, output, : designer.m] * designer.u for point in designer.points.all]
+    ways = torch.nn.functional.normalize(torch.cat(plants), dim=1, eps=1e-300)
+    name = designer.model.states[output]
+    return Check.at_least(
+        "inputs move the limited signals",
+        float((ways @ ways.mH).real.min()),
+        _REVERSED,
+        f"{name} has limits, but the log does not show the inputs moving it the same way everywhere. If it is a square "
+        "or a size, limit the signal that it comes from. Otherwise record larger changes of it, or drop its limits.",
+    )
 
 
 def check_authority(designer: TrackerDesigner) -> Check:
@@ -140,6 +170,14 @@ def check_authority(designer: TrackerDesigner) -> Check:
         + ("these signals only together, or only for a while. " if len(tracked) > 1 else "it only for a while. ")
         + "Track fewer signals, or other ones.",
     )
+
+
+def _without_a_cost(check: Check) -> Check:
+    """The usual advice is to change the cost."""
+    if check.name not in ("stable", "margin of stability"):
+        return check
+    advice = "Record for longer, with larger and more frequent steps, and only where the plant is to work."
+    return replace(check, reason=f"{check.reason.split('. ')[0]}. {advice}")
 
 
 def _check_peak(peak: float, asked: float) -> Check:

@@ -11,7 +11,7 @@ from neuralq.control.feedback import Feedback
 from neuralq.plants.rollout import roll_out
 from neuralq.tracking.design import TrackerDesigner
 
-_LOAD = 0.3  # of each input's spread
+_LOAD = 0.6  # of each input's spread
 _LONGEST = 3_000  # rows in a phase
 _STILL = 0.01  # of a signal's spread, over a chunk of rows
 _INSIDE = 0.08  # the share of the log that lies beyond the ends of a step
@@ -51,14 +51,20 @@ class Scenarios:
             )
             pairs += [(low, top), (high, bottom), *[(low, middle), (high, middle)] * (not model.is_linear)]
         starts, finishes = (torch.stack(each) for each in zip(*pairs, strict=True))
+        for each in (starts, finishes) * (len(points.along) == 1 and bool(designer.tracked)):
+            # The log's mean input at a level may be the one that turns the plant back from it.
+            each[:, self.n : self.n + self.m] = designer.rest[0] + each[:, : self.n] @ designer.rest[1:]
         y, self.driving = starts.tensor_split([self.n], 1)
         self.wanted, self.x = finishes[:, designer.tracked], model.rest_state(y, self.driving)
         self.x, self.box = self.x.expand(len(model.witness), -1, -1), designer.box
         self.u = self.driving[:, : self.m] = self.driving[:, : self.m].clamp(self.box[0], self.box[1])
+        self.x = model.rest_state(y, self.driving).expand_as(self.x)
         self.drift = model.advance(self.x, self.driving.expand(len(self.x), -1, -1), model.witness) - self.x
         # A load that the input answers by moving toward its middle leaves it room.
         aside = finishes[:, self.n : self.n + self.m] - points.middle.level[self.n : self.n + self.m]
-        self.load = (_LOAD * designer.u).minimum(0.1 * (self.box[1] - self.box[0])).copysign(aside)
+        held = finishes[:, self.n : self.n + self.m].clamp(self.box[0], self.box[1])
+        room = torch.where(aside >= 0, held - self.box[0], self.box[1] - held)
+        self.load = (_LOAD * designer.u).minimum(0.4 * room) * torch.where(aside >= 0, 1, -1)
 
     def run(self, feedback: Feedback, bandwidth: float) -> Answers:
         model, n, like, designer = self.model, self.n, feedback.q.domain.low, self.designer

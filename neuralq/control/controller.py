@@ -27,8 +27,10 @@ class Controller:
         self.measurements, self.inputs = list(domain.signals.states), list(domain.signals.inputs)
         self.tracked, self.disturbances = list(domain.problem.track), list(domain.signals.disturbances)
         self._dtype, self._remembers = domain.low.numpy().dtype, bool(domain.memory.depth)
+        self._setpoint_names = [f"the set point of {name}" for name in self.tracked]
         self._places = [self.measurements.index(name) for name in self.tracked]
         self._usual, self._shortcut = domain.usual_disturbance.numpy(), Shortcut.of(self.feedback)
+        self._play = domain.play.numpy()
         self.reset()
 
     def reset(self) -> None:
@@ -87,7 +89,7 @@ class Controller:
             raise InputError("This controller takes no disturbance. Learn it again from a log with disturbances.")
         if not (self.tracked or self.disturbances):
             return y, self._usual, self._usual
-        wanted = self._setpoint if setpoint is None else self._array(setpoint, self.tracked)
+        wanted = self._setpoint if setpoint is None else self._array(setpoint, self._setpoint_names)
         upsets = self._disturbance if disturbance is None else self._array(disturbance, self.disturbances)
         parts = [y, y[..., self._places] if wanted is None else wanted, self._usual if upsets is None else upsets]
         try:
@@ -111,7 +113,8 @@ class Controller:
         if u is None:
             return self._kept
         kept = self._kept.copy()
-        kept[..., reading.shape[-1] : reading.shape[-1] + u.shape[-1]] = u
+        asked = kept[..., reading.shape[-1] : reading.shape[-1] + u.shape[-1]]
+        np.copyto(asked, u, where=np.abs(u - asked) > self._play)
         return kept
 
     def _warn_if_beyond(self, wanted: np.ndarray) -> None:
@@ -127,11 +130,14 @@ class Controller:
                 )
 
     def _array(self, values: Any, names: list[str]) -> np.ndarray:
-        array = np.array(np.asarray(values), dtype=self._dtype, ndmin=1)
+        try:
+            array = np.array(np.asarray(values), dtype=self._dtype, ndmin=1)
+        except (TypeError, ValueError):
+            raise InputError(f"Got {values!r}. Give numbers for {', '.join(names)}, in that order.") from None
         if array.shape[-1] != len(names):
             raise InputError(f"Got shape {array.shape}, but its last dimension must hold {', '.join(names)}.")
         if not _is_finite(array):
-            raise InputError(f"{', '.join(names)} must be finite, but got {array}. Check the sensor.")
+            raise InputError(f"{', '.join(names)} must be finite, but got {array}. Check where it comes from.")
         return array
 
     def _finite(self, action: np.ndarray, reading: np.ndarray) -> np.ndarray:

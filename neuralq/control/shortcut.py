@@ -43,7 +43,12 @@ class Shortcut:
         domain = feedback.q.domain
         if not (isinstance(domain, MoveDomain) and feedback.q.is_solved and domain.low.dtype == torch.float64):
             return None
-        bent = domain.memory.turns or len(domain.schedule.knots) != 1 or len(domain.guards.reach)
+        bent = (
+            domain.memory.turns
+            or len(domain.schedule.knots) != 1
+            or len(domain.guards.reach)
+            or len(domain.tiers.table)
+        )
         return None if bent else Shortcut(feedback, domain)
 
     def __call__(self, reading: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

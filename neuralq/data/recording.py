@@ -118,6 +118,8 @@ class Recording:
         several = not agents and (x.ndim == 3 if hasattr(x, "ndim") else np.ndim(x[0]) == 2)
         xs, us = ([_matrix(each) for each in (array if several else [array])] for array in (x, u))
         disturbances = [disturbances] if isinstance(disturbances, str) else disturbances
+        if not all(isinstance(name, str) for name in disturbances):
+            raise InputError('Give each disturbance a name, as in disturbances={"feed": values}.')
         for name, values in disturbances.items() if isinstance(disturbances, Mapping) else ():
             us = _with_column(us, list(values) if several else [values], name)
         own_clocks = several and time is not None and np.ndim(time[0]) == 1

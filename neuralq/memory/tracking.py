@@ -32,7 +32,7 @@ class Tracking(Memory, nn.Module):
         transition, intake: z ← z @ transition + (the reading's change, the input's) @ intake.
         origin: angles are taken within π of this.
         denoising: from z to each tracked signal's estimate, less its reading.
-        seeding, noise: the way back, and the most that noise puts a reading off.
+        noise: the most by which noise puts a tracked reading off.
         lead: from a set point's speed and acceleration in a row, to how far the aim is ahead.
         lowest, highest: the limits on each set point.
         wander: how far from y the set points lie with which a log is relabelled.
@@ -42,7 +42,6 @@ class Tracking(Memory, nn.Module):
     intake: Tensor
     origin: Tensor
     denoising: Tensor
-    seeding: Tensor
     noise: Tensor
     lead: Tensor
     reach: Tensor
@@ -75,7 +74,7 @@ class Tracking(Memory, nn.Module):
         self.filtered = slice(self.reading + m, self.reading + m + order)
         self.aims = slice(self.size - p, self.size)
         shapes = {"transition": (order, order), "intake": (self.reading + m, order), "origin": (n,)}
-        shapes |= {"denoising": (order, p), "seeding": (p, order), "lead": (2 * p, p)}
+        shapes |= {"denoising": (order, p), "lead": (2 * p, p)}
         for name in Tracking.__annotations__:
             self.register_buffer(name, torch.zeros(shapes.get(name, (p,)), dtype=torch.float64))
         self.reach, self.lowest, self.highest = (self.reach + sign * math.inf for sign in (1, -1, 1))
@@ -118,8 +117,8 @@ class Tracking(Memory, nn.Module):
     def at_rest(self, y: Tensor, u: Tensor, is_angle: Tensor) -> Tensor:
         """As much of a first error as noise could explain is taken for noise, which would otherwise cause a bump."""
         error = y[..., self.n : self.n + len(self.tracked)] - y[..., self.tracked]
-        z = error.clamp(-self.noise, self.noise) @ self.seeding
-        return nn.functional.pad(torch.cat([y, u, u, z], -1), (0, 3 * len(self.tracked)))
+        before = y + error.clamp(-self.noise, self.noise) @ torch.eye(self.reading).to(y)[self.tracked]
+        return nn.functional.pad(torch.cat([before, u, u], -1), (0, self.order + 3 * len(self.tracked)))
 
     def follow(self, rows: Rows, is_angle: Tensor, carried: Any = None) -> tuple[Rows, Any]:
         """Set points do not move the plant, so any stretch of a log can be given its own. Inputs become moves."""
@@ -150,7 +149,7 @@ class Tracking(Memory, nn.Module):
         if last is not None and goes_on:
             before[0] = last[self.last_input]
         kept = self.at_rest(reading, u, is_angle)
-        earlier = torch.cat([reading, u, before, 0 * kept[:, self.reading + 2 * self.m :]], 1).roll(1, 0)
+        earlier = torch.cat([reading, u, before, kept[:, self.reading + 2 * self.m :]], 1).roll(1, 0)
         kept = torch.where(fresh[:, None], kept, earlier)
         if last is not None and goes_on:
             kept[0] = last

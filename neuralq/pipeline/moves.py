@@ -79,7 +79,7 @@ class MoveStudy(Study):
             raise InputError("This Q-function was solved on a surrogate, and cannot be trained. Fit its problem again.")
         if self.method.rehearse or (thorough and self.rehearses):
             twin = (self.untrained if learned else None) or (copy.deepcopy(q) if not self.method.rehearse else q)
-            self.check(self.learn(twin, self._rehearsal(twin), "surrogate"))
+            self.check(self._rehearsed(twin))
             if self.method.rehearse or self.best().finding.passed:
                 return
         self.check(self.record(q, "log") if learned else self.learn(q))
@@ -93,6 +93,11 @@ class MoveStudy(Study):
             f"effect. To change that, record more and larger changes of {name}."
             for name in plan.deaf
         ]
+        if not self.checks.designer.is_quadratic:
+            candidate.notes.append(
+                "The cost was taken for the quadratic that matches it near its least value. To learn the cost itself, "
+                "ask for a flexible kind of Q-function, such as the MLP."
+            )
         return candidate
 
     def check(self, candidate: Candidate) -> None:
@@ -106,6 +111,17 @@ class MoveStudy(Study):
         ):
             cause = "is out of reach, as it often is for an unstable plant" if candidate.q.is_solved else "was aimed at"
             candidate.notes.append(f"A peak sensitivity of {USUAL_PEAK} {cause}. This controller's is {peak:.3g}.")
+        if (
+            candidate.q.is_solved
+        ):  # its residual on the log would hold the observer's surprises, and no error of its own
+            candidate.bellman_error = None
+        if (points := designer.points).is_trimmed:
+            name = [*model.states, *model.inputs][points.variable]
+            low, high = (float(points.along[end].level[points.variable]) for end in (0, -1))
+            candidate.notes.append(
+                f"The log shows the plant well only for {name} from {low:.4g} to {high:.4g}, so the margins hold "
+                "there. To widen that, record more steps near the ends of the range."
+            )
         for i in designer.guarded:
             name, low, high = model.states[i], float(model.low[i]), float(model.high[i])
             candidate.notes += [
@@ -121,10 +137,17 @@ class MoveStudy(Study):
             return min(passed, key=lambda each: each.finding.cost or 0)
         return min(self.candidates, key=lambda each: len({check.name for check in each.finding.checks if check.failed}))
 
-    def _rehearsal(self, q: QFunction) -> Recording:
-        plan = self.checks.designer.plan_for_learning
+    def _rehearsed(self, q: QFunction) -> Candidate:
+        """Under a quadratic cost the answer is known, and a fixed basis need only come near it."""
+        designer = self.checks.designer
+        plan = designer.plan_for_learning
         if not q.domain.memory.is_like(plan.memory):
             raise InputError(
                 "This Q-function's observer was made for another log or problem. Make it anew, to rehearse."
             )
-        return Recording(q.domain.signals, [[plan.lesson.runs(self.method.seed, q.domain.period)]])
+        rows = plan.lesson.runs(self.method.seed, q.domain.period)
+        if self.method.is_usual and designer.is_quadratic:
+            teacher, like = self.checks.solved(plan), q.to(self.device).domain.low
+            if q.imitate(teacher.to(like), rows.states[::3].to(like)):
+                return self.record(q, "surrogate")
+        return self.learn(q, Recording(q.domain.signals, [[rows]]), "surrogate")

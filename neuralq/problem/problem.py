@@ -64,14 +64,11 @@ class Problem:
             object.__setattr__(self, "Q", _square("Q", self.Q))
             object.__setattr__(self, "R", _square("R", self.R))
         # Plain lists and floats, so that a problem is saved as JSON.
-        for key in ("angles", "track"):
-            object.__setattr__(self, key, [names] if isinstance(names := getattr(self, key), str) else list(names))
-        object.__setattr__(self, "rates", {name: float(rate) for name, rate in self.rates.items()})
-        if self.peak_sensitivity is not None:
-            object.__setattr__(self, "peak_sensitivity", float(self.peak_sensitivity))
-        for key in ("limits", "choices"):
-            table = {name: [float(value) for value in values] for name, values in getattr(self, key).items()}
-            object.__setattr__(self, key, table)
+        for key, (plain, example) in _FORMS.items():
+            try:
+                object.__setattr__(self, key, plain(getattr(self, key)))
+            except (TypeError, ValueError, AttributeError):
+                raise InputError(f"{key} is {getattr(self, key)!r}. Give it like {example}.") from None
         self._check_input_set()
         self._check_tracking()
 
@@ -111,6 +108,8 @@ class Problem:
 
     def check_names(self, states: Sequence[str], inputs: Sequence[str], disturbances: Sequence[str] = ()) -> None:
         """Refuse a problem that does not fit these signals."""
+        if isinstance(self.cost, str) and (used := sorted(Formula(self.cost).names & set(disturbances))):
+            raise InputError(f"The cost uses {used[0]}, which is a disturbance. Charge only for what can be changed.")
         if isinstance(self.cost, str):
             Formula(self.cost).require(self.arguments(states, inputs))
         if self.weight is not None:
@@ -167,6 +166,26 @@ class Problem:
                 f"peak_sensitivity is {self.peak_sensitivity}, but every loop has one above 1. "
                 "Give 1.2 for a very robust loop, up to about 2 for a bold one."
             )
+
+
+def _names(names: Any) -> list[str]:
+    if isinstance(names, Mapping):
+        raise TypeError
+    return [names] if isinstance(names, str) else [] if names is None else list(names)
+
+
+def _lists(table: Any) -> dict[str, list[float]]:
+    return {name: [float(value) for value in values] for name, values in (table or {}).items()}
+
+
+_FORMS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "angles": (_names, '["angle"]'),
+    "track": (_names, '["T"], and the set points to the controller'),
+    "limits": (_lists, '{"u": (0, 100), "T": (-math.inf, 300)}'),
+    "choices": (_lists, '{"u": [0, 1]}'),
+    "rates": (lambda table: {name: float(rate) for name, rate in (table or {}).items()}, '{"u": 2.0}'),
+    "peak_sensitivity": (lambda peak: None if peak is None else float(peak), "1.6"),
+}
 
 
 def _square(name: str, values: Any) -> list[list[float]]:

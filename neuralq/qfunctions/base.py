@@ -150,6 +150,10 @@ class QFunction(nn.Module):
         """Add a constant to J, which leaves the policy as it is."""
         raise NotImplementedError
 
+    def imitate(self, teacher: "QFunction", x: Tensor) -> bool:
+        """Take the weights that come nearest to another's J and H at these states, if least squares can give them."""
+        return False
+
     def close_slack(self, x: Tensor) -> None:
         """Make the slack as nearly zero at these states as it can be, leaving J and the policy as they are."""
         raise NotImplementedError

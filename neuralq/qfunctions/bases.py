@@ -287,6 +287,8 @@ class Indicators(Basis):
         return ((nearest[..., None] == places) | (places == 0)).to(x.dtype)
 
     def calibrate(self, x: Tensor, domain: Domain) -> None:
+        if domain.memory.holds_input:
+            raise InputError("Indicators need a finite state, which an observer's is not. Choose another basis.")
         self.states = x.unique(dim=0)
         require_size(len(self.states))
         super().calibrate(x, domain)

@@ -143,6 +143,11 @@ class Domain(nn.Module):
     def usual_disturbance(self) -> Tensor:
         return self.low[:0]
 
+    @property
+    def play(self) -> Tensor:
+        """How far the input that was applied may lie from the one asked for, and still be taken for it."""
+        return torch.zeros_like(self.inputs.scale)
+
     def policy(self, dependence: Callable[[Tensor], Dependence], x: Tensor, limited: bool = True) -> Tensor:
         return dependence(x).policy(limited)
 

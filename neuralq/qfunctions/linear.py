@@ -9,7 +9,7 @@ from neuralq.data.recording import Recording
 from neuralq.data.regression import least_squares
 from neuralq.errors import InputError
 from neuralq.memory.history import History
-from neuralq.problem.minimiser import Dependence
+from neuralq.problem.minimiser import BoxDependence, Dependence
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction, Terms
 from neuralq.qfunctions.bases import Basis, Custom, Polynomial, require_size
@@ -205,6 +205,21 @@ class LinearQ(QFunction):
         weights = self.basis.quadratic_weights(heads, domain)
         S = (curvature - known)[self.pairs[0], self.pairs[1]][: self.sizes[2]]
         self.assign(weights[:, 0], torch.cat([weights[:, 1], weights[self.gain_part, 2:].T.flatten(), S]))
+
+    @torch.no_grad()
+    def imitate(self, teacher: QFunction, x: Tensor) -> bool:
+        if self.tied or not self.is_fixed_basis:
+            return False
+        inputs, features, wanted = self.domain.inputs, self.features(x), teacher.dependence(x)
+        assert isinstance(wanted, BoxDependence)
+        slope, curvature = self.domain.cost.input_terms(x, inputs)
+        S = (wanted.curvature - curvature).expand(len(x), -1, -1)[:, self.pairs[0], self.pairs[1]]
+        targets = [teacher.value_of(x)[:, None], wanted.slope - slope, S]
+        parts = [self.value_part, self.gain_part, self.curvature_part]
+        J, F, S = (least_squares(features[:, part], each, 1e-10) for part, each in zip(parts, targets, strict=True))
+        self.assign(J[:, 0], torch.cat([J.new_zeros(self.sizes[0]), F.T.flatten(), S.T.flatten()]))
+        self.close_slack(x)
+        return True
 
     @torch.no_grad()
     def shift_value(self, amount: Tensor) -> None:

@@ -22,10 +22,11 @@ from neuralq.problem.problem import Problem
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.identify import identify
 from neuralq.tracking.design import TrackerDesigner
-from neuralq.tracking.guards import Guards, Schedule
+from neuralq.tracking.guards import Guards, Schedule, Tiers
 from neuralq.tracking.plan import Plan
 
 _TRUSTED = 1.5  # the RMS of the scaled state up to which a learned Q-function is believed
+_PLAY = 0.1  # of an input's logged spread
 _WIDEST = 12.0  # of a scaled move while learning, which keeps a poor first guess from running away
 
 
@@ -62,7 +63,7 @@ class MoveDomain(Domain):
             Schedule(),
             Guards(),
         )
-        self.cost.separable = separable
+        self.cost.separable, self.tiers = separable, Tiers()
         self.register_buffer("box", self.low.new_tensor(problem.box(signals.inputs, period)))
         self.inputs = InputSet(
             replace(problem, limits=dict.fromkeys(signals.inputs, (-_WIDEST, _WIDEST))), signals.inputs
@@ -110,9 +111,10 @@ class MoveDomain(Domain):
         domain.inputs.lower, domain.inputs.upper = (sign * _WIDEST * domain.inputs.scale for sign in (-1, 1))
         cost.calibrate(x, x[:, :0], domain.inputs)
         domain.scaling.project(plan.origin, lesson.departures @ torch.linalg.inv(lesson.scatter))
+        domain.tiers = copy.deepcopy(plan.tiers)
         domain.widen(data)
         domain.mean_weight, domain.anchor = cost.weight(x).mean().clamp(min=1e-300), plan.origin.clone()
-        domain.rest = identify(data, cost.is_angle).surrogate.holding()
+        domain.rest = plan.rest
         domain.cost_scale = cost(x, domain.inputs.centre).std().clamp(min=1e-300)
         domain.value_scale = lesson.value
         curvature = 2 * plan.optimum.curvature[len(plan.departures) // 2].diagonal() * domain.inputs.scale.square()
@@ -130,6 +132,11 @@ class MoveDomain(Domain):
     @property
     def usual_disturbance(self) -> Tensor:
         return self.level[self.memory.n + self.memory.m :]
+
+    @property
+    def play(self) -> Tensor:
+        """A move that the actuator rounds away must add up. Under a rate, each counts from what was applied."""
+        return _PLAY * self.cost.spread[self.memory.n :] * self.box[2].isinf()
 
     def policy(self, dependence: Callable[[Tensor], Dependence], x: Tensor, limited: bool = True) -> Tensor:
         """H's slope counts from its own at rest on the set points, so that no error of learning leaves an offset.
@@ -149,6 +156,7 @@ class MoveDomain(Domain):
         last, (lowest, highest, most) = x[..., self.memory.last_input], self.box.unbind()
         lowest, highest = lowest - last, highest - last
         lower, upper = (-most).clamp(lowest, highest), most.clamp(lowest, highest)
+        slope, curvature = self.tiers.soften(x, self.cost.origin, self.schedule, slope, curvature)
         return self.guards.keep(x, self.schedule, slope, curvature, lower, upper)
 
     def input_for(self, x: Tensor, action: Tensor, limited: bool = True) -> Tensor:
@@ -165,8 +173,8 @@ class MoveDomain(Domain):
         return self.cost.incurred(signals, signals[before], signals[ends], setpoint.to(self.low))
 
     def holding(self, y: Tensor) -> Tensor:
-        n, m = self.memory.n, self.memory.m
-        return (self.cost.near_goal(y[..., :n]) @ self.rest[1:, :m] + self.rest[0, :m]).clamp(self.box[0], self.box[1])
+        held = self.cost.near_goal(y[..., : self.memory.n]) @ self.rest[1:] + self.rest[0]
+        return held.clamp(self.box[0], self.box[1])
 
     def covers(self, x: Tensor) -> Tensor:
         """Whether the measurements and the set points lie in the log's range."""

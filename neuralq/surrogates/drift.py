@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from neuralq.surrogates import riccati
-from neuralq.surrogates.linear import LinearPlant, growth_of
+from neuralq.surrogates.linear import LinearPlant, growth_of, resolvent
 
 _SLOW = 12  # e-folds over the log
 _FAINT = 0.01  # of each output's response, a little faster than that
-_WEAK = 0.1  # the same, while a mode that does not decay is left: only a plain one is believed
+_WEAK = 0.1  # the same, while a mode as slow as a drift is left: only a plain one is believed
+_WRONG = 0.2  # the most by which the response may change at higher frequencies
 
 
 def slowest_known(rows: int) -> float:
@@ -48,12 +49,20 @@ def without_drift(plant: LinearPlant, rows: int) -> tuple[Tensor, Tensor, Tensor
     reached = gramian(slow, into[:count])
     shrink, expand = riccati.balance(gramian(slow.T, (out[:, :count] / sizes).T), reached)
     weights = (shrink @ reached @ shrink.T).diagonal()
-    order = int((weights > _FAINT).sum())
-    while order and weights[order - 1] < _WEAK and growth_of((shrink @ slow @ expand)[:order, :order]) > -1 / rows:
+    slow, reaching, showing = shrink @ slow @ expand, shrink @ into[:count], out[:, :count] @ expand
+    points = 1 + 1j * radius * torch.tensor([2.0, 5.0], dtype=A.dtype)
+    whole, order = C.to(points) @ resolvent(A, B, points), len(weights)
+
+    def part(order: int) -> Tensor:
+        return showing[:, :order].to(points) @ resolvent(slow[:order, :order], reaching[:order], points)
+
+    while order and weights[order - 1] < (_WEAK if growth_of(slow[:order, :order]) > -radius / 5 else _FAINT):
+        # The last of a chain of integrators seems as faint, but it sets how the response falls.
+        if ((part(order - 1) - part(len(weights))).norm(dim=-1) > _WRONG * whole.norm(dim=-1) + 1e-9 * sizes.T).any():
+            break
         order -= 1
-    shrink, expand = shrink[:order], expand[:, :order]
     return (
-        torch.block_diag(shrink @ slow @ expand, fast),
-        torch.cat([shrink @ into[:count], into[count:]]),
-        torch.cat([out[:, :count] @ expand, out[:, count:]], 1),
+        torch.block_diag(slow[:order, :order], fast),
+        torch.cat([reaching[:order], into[count:]]),
+        torch.cat([showing[:, :order], out[:, count:]], 1),
     )

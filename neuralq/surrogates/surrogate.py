@@ -77,7 +77,9 @@ class Surrogate(SampledPlant, nn.Module):
     def columns(self, x: Tensor, u: Tensor) -> Tensor:
         """What the weights multiply at logged rows."""
         point = torch.cat([x, u], -1)
-        return torch.cat([torch.ones_like(u[..., :1]), self.offsets(point), self.terms(point)], -1)
+        offsets = self.offsets(point)
+        offsets = offsets * (offsets.abs() > 1e-13 * self.centre.abs())  # or a constant's rounding would be fitted
+        return torch.cat([torch.ones_like(u[..., :1]), offsets, self.terms(point)], -1)
 
     def offsets(self, point: Tensor) -> Tensor:
         """From the centre. An angle that goes all the way round acts through its sine and cosine alone."""

@@ -34,6 +34,14 @@ class Law:
         near, far = lag(nudge), lag(2 * nudge)
         return torch.cat([(2 * near - far).T, ((far - near) / nudge).T])
 
+    def weakest(self, picks: Tensor) -> float:
+        """The share of its moves below which the loop, in these entries of s, no longer settles. 0 if there is none."""
+        shares = 2 ** torch.arange(-10, 0, 0.5, dtype=self.gains.dtype)
+        loops = (self.model.A + shares[:, None, None] * self.model.B @ self.gains)[:, picks][:, :, picks]
+        poles = torch.linalg.eigvals(loops)
+        swings = (poles.log().real > -0.02 * poles.angle().abs()) & (poles.angle().abs() > 1e-4)
+        return float((shares * swings.any(1)).max())
+
     def steps(
         self, output: int, sizes: Tensor, reaches: Tensor, box: Tensor | None, rows: int
     ) -> tuple[Tensor, Tensor]:
@@ -50,6 +58,10 @@ class Law:
             path.append(s := (s @ onward + move @ pushed).clamp(-1e9, 1e9))
         states = torch.stack(path)
         return states[..., output] / sizes, states[..., n : n + m]
+
+    def overshoot(self, output: int, rows: int) -> float:
+        one = self.gains.new_ones(1)
+        return float(self.steps(output, one, one * math.inf, None, min(rows, _LONGEST))[0].max()) - 1
 
     def reach(self, output: int, box: Tensor, rows: int, spare: float) -> float:
         """The largest at which steps far beyond the limits overshoot only by a share `spare` more than small ones."""

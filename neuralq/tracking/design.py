@@ -16,7 +16,10 @@ _JITTER, _JITTER_IN_RANGE = 0.2, 0.03  # the input's RMS answer to noise, over i
 _CHATTER = 0.5  # the same for its move, over the largest allowed
 _HORIZONS = 5  # in the log's length, where no discount is given
 _MYOPIA = 0.1  # of the bandwidth: the same for a Q-function that is to be learned
-_FORESIGHT = 1.5  # of a guard, over its bandwidth: the model's errors must die out faster than it nears the limit
+_QUIET = 0.03  # of that answer to noise: a log cannot teach what a noisy observer's state is worth
+# Of a guard, over its bandwidth. The model's errors must die out faster than it nears the limit.
+_FORESIGHTS = (1.5, 3.0, 6.0, 12.0)
+_GRAZING = 0.002  # the overshoot of a guard
 
 Group = tuple[Point, list[Point]]  # where a loop is designed, and where else it must be sound
 
@@ -40,8 +43,8 @@ class TrackerDesigner(Setting):
 
     @cached_property
     def plan_for_learning(self) -> Plan:
-        """A loop that eases, and looks only a few of its own time constants ahead, is far easier to learn."""
-        demands = replace(self._demands, eases=True)
+        """A quiet loop that eases, and looks only a few of its own time constants ahead, is far easier to learn."""
+        demands = replace(self._demands, eases=True, jitter=_QUIET * self._demands.jitter)
         if math.isnan(self.problem.discount):
             bandwidth = _tuned((self.points.middle, []), self.goal, demands).bandwidth
             demands = replace(demands, exposure=max(demands.exposure, _MYOPIA * min(bandwidth, 0.5)))
@@ -69,7 +72,11 @@ class TrackerDesigner(Setting):
         peak = self._demands.peak if self._demands.insists else _GUARD_PEAK
         demands = replace(self._demands, peak=peak, insists=False, charges_moves=False, kicks=False, slack=slack)
         bare = _tuned(group, holding(output, self.n, self.m), demands)
-        return _tuned(group, holding(output, self.n, self.m, _FORESIGHT / bare.bandwidth), demands)
+        for foresight in _FORESIGHTS:
+            loop = _tuned(group, holding(output, self.n, self.m, foresight / bare.bandwidth), demands)
+            if loop.law.overshoot(output, loop.rows) <= _GRAZING:
+                break
+        return loop
 
     @cached_property
     def _demands(self) -> Demands:

@@ -1,4 +1,4 @@
-"""What narrows the choice of a move at run time: the input's limits and rates, and guards on measured signals."""
+"""What shapes the choice of a move at run time: a schedule, gentler tiers, and guards on measured signals."""
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,39 @@ class Schedule(nn.Module):
         passed = ((x @ self.reading - self.knots[:-1]) / (self.knots[1:] - self.knots[:-1])).clamp(0, 1)
         shares = nn.functional.pad(passed, (1, 0), value=1) - nn.functional.pad(passed, (0, 1))
         return (shares[..., None] * local).sum(-2)
+
+
+class Tiers(nn.Module):
+    """Ever gentler loops, for states from which a bold one would outrun the input's rate and swing for good.
+
+    `table[x, knots, tiers, ·]` gives, from x less its origin: H's slope under a tier, and then figures whose norm is
+    above one where the tier before it must give way. That norm is the root of a J, so it falls as the loop runs.
+    """
+
+    table: Tensor
+    curvatures: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in Tiers.__annotations__:
+            self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+
+    def soften(
+        self, x: Tensor, origin: Tensor, schedule: Schedule, slope: Tensor, curvature: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if not self.table.shape[0]:
+            return slope, curvature
+        m, count = slope.shape[-1], self.table.shape[2]
+        local = ((x - origin) @ self.table.flatten(1)).unflatten(-1, self.table.shape[1:])
+        depths = local[..., m:].square().sum(-1, keepdim=True).sqrt()
+        figures = schedule.blend(x, torch.cat([local[..., :m], depths], -1).flatten(-2)).unflatten(-1, (count, m + 1))
+        curvatures = schedule.blend(x, self.curvatures.flatten(1)).unflatten(-1, self.curvatures.shape[1:])
+        share = torch.ones_like(slope[..., :1])
+        for i in range(count):
+            share = share * (2 * figures[..., i, m:] - 1).clamp(0, 1)
+            slope = slope + share * (figures[..., i, :m] - slope)
+            curvature = curvature + share[..., None] * (curvatures[..., i, :, :] - curvature)
+        return slope, curvature
 
 
 class Guards(nn.Module):

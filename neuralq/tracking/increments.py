@@ -99,6 +99,14 @@ class Increments:
         found[..., n : n + m, -m:] = torch.eye(m) / (z - 1)
         return found
 
+    def under(self, other: "Increments", gains: Tensor, observer: Observers) -> Tensor:
+        """The step of (s, z) under a loop that was designed on another model of the same signals."""
+        n, m, intake = self.n, self.m, observer.intake[0]
+        move = torch.cat([gains[:, : n + m], gains.new_zeros(m, self.order), gains[:, other.seen]], 1)
+        step = torch.block_diag(self.A, observer.transition[0])
+        step[len(self.A) :, : len(self.A)] = intake[:, :n] @ (self.A - torch.eye(len(self.A)))[:n]
+        return step + torch.cat([self.B, intake[:, :n] @ self.B[:n] + intake[:, -m:]]) @ move
+
     def response(self, points: Tensor) -> Tensor:
         """`[points, n, ·]`: from (Δu, Δd) to y."""
         return resolvent(self.A, torch.cat([self.B, self.A @ self.D], 1), points)[:, : self.n]

@@ -14,7 +14,7 @@ from neuralq.memory.tracking import Tracking
 from neuralq.surrogates.riccati import Quadratic
 from neuralq.surrogates.sums import typical_length
 from neuralq.tracking.approach import Law
-from neuralq.tracking.guards import Guards, Schedule
+from neuralq.tracking.guards import Guards, Schedule, Tiers
 from neuralq.tracking.lesson import Lesson
 from neuralq.tracking.setting import Setting
 from neuralq.tracking.tuning import Tuner, Tuning
@@ -22,7 +22,8 @@ from neuralq.tracking.tuning import Tuner, Tuning
 _NOISE = 3.0  # deviations of the sensor's noise by which a first reading may be off
 _SETTLED = 0.5  # of the bandwidth: the rate at which the schedule follows its signal
 _SPARE, _GUARD_SPARE = 0.02, 0.005  # the overshoot that the input's limits may add, as a share of the step
-_HELPS = 0.9  # the share of a disturbance's squared error that answering it may leave
+_CLEAR = 3.0  # standard errors in its effect
+_TIERS, _GENTLER = 10, 0.45  # the most, and the step between them in the logarithm of their speed
 _FAR = 1e9  # spreads: no limit
 
 
@@ -56,12 +57,14 @@ class Plan:
         lesson: for any other kind of Q-function, at the middle knot.
         view, weights: as in `MoveCost`.
         frequency, response: the loop's bandwidth in radians a row, and the plant's response there, at `level`.
+        rest: the inputs that hold a measurement y still, as rest[0] + y @ rest[1:].
         deaf: the disturbances that it does not answer to.
         merit: the error after a load, raised where the loop is less robust than asked. Less is better.
     """
 
     memory: Tracking
     schedule: Schedule
+    tiers: Tiers
     guards: Guards
     origin: Tensor
     departures: Tensor
@@ -73,6 +76,7 @@ class Plan:
     frequency: float
     response: Tensor
     level: Tensor
+    rest: Tensor
     deaf: list[str]
     merit: float
 
@@ -85,8 +89,7 @@ def assemble(setting: Setting, main: list[Loop], guarding: list[list[Loop]]) -> 
     memory = _memory(setting, main, every, heeds)
     estimates = _estimates(setting, memory, every)
     guards = _guards(setting, guarding, estimates[len(main) :])
-    corrections = torch.stack([each[memory.filtered, tracked] for each in estimates[: len(main)]])
-    memory.denoising, memory.seeding = corrections[len(main) // 2] * y[tracked], (corrections.sum(0) / y[tracked]).T
+    memory.denoising = estimates[len(main) // 2][memory.filtered, tracked] * y[tracked]
     origin = u.new_zeros(memory.size)
     origin[:n], origin[memory.last_input] = setting.cost.base[:n], setting.cost.base[n : n + m]
     origin[memory.aims], departures = origin[tracked], []
@@ -102,6 +105,7 @@ def assemble(setting: Setting, main: list[Loop], guarding: list[list[Loop]]) -> 
     return Plan(
         memory,
         _schedule(setting, memory, main),
+        _tiers(setting, main, departures),
         guards,
         origin,
         _stacked(departures),
@@ -117,6 +121,7 @@ def assemble(setting: Setting, main: list[Loop], guarding: list[list[Loop]]) -> 
         middle.bandwidth,
         torch.view_as_real(setting.response(middle.tuner.point, middle.bandwidth)).clone(),
         middle.tuner.point.level,
+        setting.rest,
         [name for name, heeded in zip(setting.model.disturbances, heeds, strict=True) if not heeded],
         statistics.geometric_mean(loop.found.merit for loop in main),
     )
@@ -143,7 +148,7 @@ def _memory(setting: Setting, main: list[Loop], every: list[Loop], heeds: Tensor
         memory.lead = quickest.law.lead(tracked, quickest.bandwidth) * scale / scale.repeat(2)[:, None]
         memory.reach = scale * scale.new_tensor([_reach(setting, main, output, _SPARE) for output in tracked])
         memory.lowest, memory.highest = setting.limits[:, tracked]
-        memory.noise = _NOISE * setting.sensor[tracked] * scale
+        memory.noise = _NOISE * setting.noise[tracked]
     return memory
 
 
@@ -166,6 +171,32 @@ def _reach(setting: Setting, loops: list[Loop], output: int, spare: float) -> fl
         box[:2] -= loop.tuner.point.level[setting.n : setting.n + setting.m].clamp(box[0], box[1])
         reaches.append(loop.law.reach(output, box / setting.u, loop.rows, spare))
     return min(reaches)
+
+
+def _tiers(setting: Setting, main: list[Loop], departures: list[Tensor]) -> Tiers:
+    """A loop survives its moves being cut to a certain share. Its J bounds every move that it will yet ask for."""
+    tiers, goal, rates, tables, curvatures = Tiers(), setting.goal, setting.box[2] / setting.u, [], []
+    if not rates.isfinite().any() or not any(loop.law.weakest(goal.picks(loop.found.model)) for loop in main):
+        return tiers
+    for loop, own in zip(main, departures, strict=True):
+        model, tuner, picks = loop.found.model, loop.tuner, goal.picks(loop.found.model)
+        speeds = math.log(loop.bandwidth) + _GENTLER * (2 - torch.arange(_TIERS, dtype=own.dtype))
+        added = torch.cat([speeds[:1] * 0, tuner.weights(goal, speeds.clamp(min=tuner.slowest))])
+        optima = goal.optimum(model, loop.found.weight + added, tuner.demands.exposure, 1.0)
+        rows = []
+        for i, gains in enumerate(goal.gains(model, optima)[:-1]):
+            values, axes = torch.linalg.eigh(optima.value[i, 1:, 1:])
+            values = values.clamp(min=1e-10 * values[-1])
+            asked = ((optima.best[i, :, 1:] @ axes / values.sqrt()).norm(dim=1) / rates).max()
+            root = axes * values.sqrt() * asked * Law(model, gains[None], optima.curvature[i, None]).weakest(picks)
+            slope = -2 * (optima.curvature[i + 1] @ optima.best[i + 1, :, 1:]).T / setting.u
+            rows.append(own @ torch.cat([slope, root], 1))
+        tables.append(torch.stack(rows, 1))
+        curvatures.append(2 * optima.curvature[1:] / setting.u / setting.u[:, None])
+    width = max(each.shape[-1] for each in tables)
+    tiers.table = torch.stack([pad(each, (0, width - each.shape[-1])) for each in tables], 1)
+    tiers.curvatures = torch.stack(curvatures)
+    return tiers
 
 
 def _guards(setting: Setting, guarding: list[list[Loop]], estimates: list[Tensor]) -> Guards:
@@ -214,7 +245,9 @@ def _heeded(setting: Setting, loop: Loop) -> Tensor:
         felt = (closing @ upset)[:, :, setting.watched].abs() / (tuner.circle - 1).abs()[:, None, None]
         return torch.trapezoid(felt.square().sum(2).mean(0), tuner.frequencies, dim=0)
 
-    return (error(plants[..., m:] + plants[..., :m] @ law[..., n:]) < _HELPS * error(plants[..., m:])).double()
+    unanswered, doubt = error(plants[..., m:]), error(plants[..., m:] - plants[:1, ..., m:])
+    answered = error(plants[..., m:] + plants[..., :m] @ law[..., n:])
+    return ((answered < unanswered) & (unanswered > _CLEAR**2 * doubt)).double()
 
 
 def _stacked(matrices: list[Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from neuralq.problem.move_cost import MoveCost
 from neuralq.surrogates import riccati
 from neuralq.surrogates.fitting import Identified
 from neuralq.surrogates.sums import steps_of
+from neuralq.tracking.increments import Increments
 from neuralq.tracking.points import Point, Points
 from neuralq.tracking.tuning import Goal
 
@@ -42,12 +43,17 @@ class Setting:
         self.watched = self.tracked or charged.nonzero()[:, 0].tolist() or [0]
         self.points = Points(identified, self.watched)
 
+    @property
+    def noise(self) -> Tensor:
+        """The deviation of each reading's."""
+        return self.model.scatter.norm(dim=0).hypot(self.model.sensor)
+
     @cached_property
     def sensor(self) -> Tensor:
-        """The deviation of each reading's noise, in spreads."""
+        """The same in spreads, and never quite zero, as an observer needs."""
         model, rows = self.model, self.identified.rows
         motion = change(rows, steps_of(rows), 1, model.is_angle).square().mean(0).sqrt()
-        return model.scatter.norm(dim=0).hypot(model.sensor).hypot(1e-4 * motion + 1e-9 * self.y) / self.y
+        return self.noise.hypot(1e-4 * motion + 1e-9 * self.y) / self.y
 
     @cached_property
     def box(self) -> Tensor:
@@ -60,19 +66,35 @@ class Setting:
         limits = self.y.new_tensor(
             [self.problem.limits.get(name, (-math.inf, math.inf)) for name in self.model.states]
         ).T
-        margin = (_BACK_OFF * self.sensor * self.y).minimum((limits[1] - limits[0]) / 8)
+        margin = (_BACK_OFF * self.noise).minimum((limits[1] - limits[0]) / 8)
         return limits + margin * limits.new_tensor([[1], [-1]])
+
+    @cached_property
+    def rest(self) -> Tensor:
+        """The inputs that hold y still, as result[0] + y @ result[1:]. A drift hides this in the surrogate itself."""
+        n, m, tracked, middle = self.n, self.m, self.tracked, self.points.middle
+        if not tracked or len(self.points.along) > 1:
+            return self.model.holding()[:, :m]
+        slope = self.u.new_zeros(n, m)
+        shifts = Increments.of(middle.lean, m, self.model.rows).unsettled(tracked)[n:, : len(tracked)]
+        slope[tracked] = shifts.T * self.u / self.y[tracked, None]
+        return torch.cat([(middle.level[n : n + m] - middle.level[:n] @ slope)[None], slope])
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the cost is. Any other is taken for the quadratic that matches it near its least value."""
+        return bool((self._form(1.0) - self._form()).norm() <= 1e-3 * self._form().norm())
 
     def response(self, point: Point, frequency: float) -> Tensor:
         """Of the lean model, from the inputs to the measurements in their own units."""
         return point.lean.response(torch.exp(1j * self.u.new_tensor([frequency])))[0, 0, :, : self.m]
 
-    def _form(self) -> Tensor:
+    def _form(self, reach: float = 0.25) -> Tensor:
         cost, period, n, m = self.cost, self.model.period, self.n, self.m
         scales = torch.cat([self.y, self.u, self.y / period, self.u / period])
         places = torch.tensor([*range(n + m), *range(n + m + len(self.tracked), len(cost.base))])
         spreading = torch.eye(len(cost.base), dtype=scales.dtype)[places] * scales[:, None]
-        nudges = scales.new_tensor([0.25, 0.05]).repeat_interleave(n + m)
+        nudges = scales.new_tensor([reach, reach / 5]).repeat_interleave(n + m)
         form = riccati.quadratic_form(lambda a: cost.stated(cost.base + a @ spreading), 0 * scales, nudges)[1:, 1:]
         values, vectors = torch.linalg.eigh(form)
         effort = form[n : n + m, n : n + m] + form[-m:, -m:]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from neuralq.data.regression import FOLDS
+from neuralq.surrogates.linear import growth_of
 from neuralq.surrogates.riccati import Quadratic
 from neuralq.surrogates.robustness import MOST_DOUBT, MOST_PEAK, largest_gain
 from neuralq.tracking.increments import Increments, Observers
@@ -19,9 +20,10 @@ _COARSE, _FINE = 13, 7  # points on each axis of a search
 _ERRORS = 0.12  # the share of the peak that two of its standard errors may add
 _NEARLY = 1.05  # where the peak cannot be had, a loop within this factor of the lowest is as robust
 _LOUDER = 2.0  # likewise for the noise, beside the quietest loop
-_ALIKE = 0.03  # sensitivities that differ by less, beside their size, are one
+_ALIKE = 0.03  # the share by which cutting the model may raise the peak
 _FADING = 0.2  # of the bandwidth
 _WALKS = (0.2, 1.0, 5.0, 25.0)  # an offset in a reading is followed at one of these times the observer's speed
+_FOLLOWED = 0.1  # of a spread: a step in a set point whose first move must be no more than noise may cause
 _FINEST = 0.002  # of a spread: a step in a set point that is too small to deserve a kick, as is one within the noise
 
 
@@ -228,10 +230,13 @@ class Tuner:
         demands, tracked = self.demands, self.goal.tracked
         if demands.charges_moves:
             return 1 + speeds.isfinite()[:, None]
-        kicks = gains[..., tracked].abs() @ demands.sensor[tracked].clamp(min=_FINEST) * demands.kicks
-        rough = (kicks / demands.jitter).amax(-1, keepdim=True).clamp(min=1)
-        lead = speeds[:, None] - watches[:, 0]
-        return rough**0.15 * (lead if demands.eases else -lead).clamp(0, 3).exp()
+        pulls, lead = gains[..., tracked].abs(), speeds[:, None] - watches[:, 0]
+        rough = pulls @ demands.sensor[tracked].clamp(min=_FINEST) * demands.kicks / demands.jitter
+        handicap = rough.amax(-1, keepdim=True).clamp(min=1) ** 0.15
+        if demands.chatter.isfinite().any() and not demands.eases:  # as quick as the rates can follow
+            hasty = (_FOLLOWED * pulls / demands.chatter[:, None]).flatten(1).amax(-1, keepdim=True)
+            return handicap * hasty.clamp(min=1) ** 2 * (-0.1 * speeds[:, None]).exp()
+        return handicap * (lead if demands.eases else -lead).clamp(0, 3).exp()
 
     def _refine(self, model: Increments, found: Tuning, reach: float) -> Tuning:
         offsets = torch.linspace(-reach, reach, _FINE, dtype=torch.float64)
@@ -246,16 +251,17 @@ class Tuner:
         costly = goal.optimum(full, weight, 2 * _FADING * bandwidth, 1.0).value[0, -full.order :, -full.order :]
         uncertain = self.observers(faded, watch).error[0, self.n :, self.n :]
         band = self.frequencies <= bandwidth
-        answers, sensitivity = self.law(found)[band, :, self.n :], self.sensitivity(found)
-        allowed = (_ALIKE * largest_gain(sensitivity).clamp(min=1)).minimum(largest_gain(sensitivity) / 2)
+        answers = self.law(found)[band, :, self.n :]
+        allowed = (1 + _ALIKE * weight.new_tensor([1, 1, 10, 2])) * torch.stack([*vars(found.scores).values()])
         for model in full.reductions(costly, uncertain):
-            observer = self.observers(model, watch)
-            optimum = goal.optimum(model, weight, exposure, 1.0)
-            own = replace(found, model=model, optimum=optimum, observer=observer)
-            strays = _power(self.law(own)[band, :, self.n :] - answers).sum()
-            alike = (largest_gain(self.sensitivity(own) - sensitivity) <= allowed).all()
-            alike &= strays <= (2 * _ALIKE) ** 2 * _power(answers).sum()
-            if alike and torch.linalg.eigvals(observer.transition).abs().max() < 1:
+            observer, optimum = self.observers(model, watch), goal.optimum(model, weight, exposure, 1.0)
+            gains = goal.gains(model, optimum)
+            law = self.law(replace(found, model=model, optimum=optimum, observer=observer))
+            if (
+                _power(law[band, :, self.n :] - answers).sum() <= (2 * _ALIKE) ** 2 * _power(answers).sum()
+                and (torch.cat([*vars(self.score(model, goal, gains, observer)).values()])[:, 0] <= allowed).all()
+                and growth_of(full.under(model, gains[0], observer)) < 1 / self.surrogate.rows
+            ):
                 break
         return model
 
@@ -263,14 +269,11 @@ class Tuner:
         gains = self.goal.gains(found.model, found.optimum)[0]
         return self.laws(gains, found.model.estimates(found.observer, self.circle))[0]
 
-    def sensitivity(self, found: Tuning) -> Tensor:
-        return _inverse(torch.eye(self.m) - self.law(found)[..., : self.n] @ self.plants[0][0])
-
     def bandwidth(self, found: Tuning) -> float:
-        """The highest frequency at which the loop's gain is one, or half its largest."""
+        """The frequency at which the loop's gain first falls below one, or below half its largest."""
         size = largest_gain(self.law(found)[..., : self.n] @ self.plants[0][0]).nan_to_num(0)
-        strong = self.frequencies[size >= min(1, float(size.max()) / 2)]
-        return float(strong[-1])
+        weak = (size < min(1, float(size.max()) / 2)) & (torch.arange(len(size)) > size.argmax())
+        return float(self.frequencies[int(weak.long().argmax()) - 1])
 
     def _charged(self, goal: Goal) -> Tensor:
         return goal.form.diagonal()[: self.n].clamp(min=0).sqrt()
