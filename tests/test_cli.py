@@ -90,7 +90,8 @@ def test_a_tracker_goes_from_a_csv_to_plotted_steps_and_onnx(folder):
     # The printed cost, given back, is the same problem.
     cost = re.search(r"chosen cost +(.*)", output)[1]
     train(folder, log + f'[problem]\ntrack = ["y"]\ncost = "{cost}"', "--out", "again")
-    first, second = (nq.load(folder / each).controller()([0], [0], setpoint=0.001) for each in ("out", "again"))
+    controllers = [nq.load(folder / each).controller() for each in ("out", "again")]
+    first, second = ([each(0, 0, setpoint=setpoint) for setpoint in (0, 0.001)][1] for each in controllers)
     assert second == pytest.approx(first, rel=0.1)
 
 
@@ -218,7 +219,12 @@ def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
             [150],
         ),
         ('[gym]\nid = "Pendulum-v1"\nsamples = 1500\n', [15]),
-        (LOG + '[problem]\ntrack = "x1"\n[q]\nkind = "mlp"\n[train]\nsteps = 1500', [700]),
+        (
+            LOG
+            + '[problem]\ntrack = "x1"\ncost = "(x1 - setpoint(x1))**2 + rate(u)**2"\n'
+            '[q]\nkind = "mlp"\n[train]\nsteps = 1500',
+            [700],
+        ),
     ],
     ids=["network", "sweep", "rounds", "rbf rounds", "tracking network"],
 )

@@ -63,8 +63,8 @@ class Law:
         one = self.gains.new_ones(1)
         return float(self.steps(output, one, one * math.inf, None, min(rows, _LONGEST))[0].max()) - 1
 
-    def reach(self, output: int, box: Tensor, rows: int, spare: float) -> float:
-        """The largest at which steps far beyond the limits overshoot only by a share `spare` more than small ones."""
+    def reach(self, output: int, box: Tensor, rows: int, spare: float, beside_own: bool) -> float:
+        """The largest at which steps far beyond the limits overshoot by a share `spare`, or by that beside its own."""
         one, rows = box.new_ones(1), min(rows, _LONGEST // 4)
         free, u = self.steps(output, one, one * math.inf, None, rows)
         box = _RESERVE * box
@@ -77,7 +77,7 @@ class Law:
         reaches = linear * torch.cat([one * math.inf, 2 ** torch.arange(3, -4.1, -0.5, dtype=box.dtype)])
         pairs = torch.cartesian_prod(reaches, sizes)
         path, _ = self.steps(output, pairs[:, 1], pairs[:, 0], box, 4 * rows)
-        calm = (path.amax(0) <= max(1, float(free.max())) + spare).view(len(reaches), -1)
+        calm = (path.amax(0) <= max(1, float(free.max()) * beside_own) + spare).view(len(reaches), -1)
         # A step that an unstable plant cannot stand at any pace says nothing.
         suits = (calm | ~calm[-1]).all(1)
         return float(reaches[int(suits.long().argmax())])

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from neuralq.tracking.plan import Loop, Plan, assemble
 from neuralq.tracking.points import Point
+from neuralq.tracking.reduction import tune_compactly
 from neuralq.tracking.setting import Setting
 from neuralq.tracking.tuning import Demands, Goal, Tuner, holding
 
@@ -95,4 +96,4 @@ class TrackerDesigner(Setting):
 
 def _tuned(group: Group, goal: Goal, demands: Demands) -> Loop:
     tuner = Tuner(*group, goal, demands)
-    return Loop(tuner, tuner.tune())
+    return Loop(tuner, tune_compactly(tuner))

@@ -169,7 +169,7 @@ def _reach(setting: Setting, loops: list[Loop], output: int, spare: float) -> fl
     for loop in loops * bool(setting.box.isfinite().any()):
         box = setting.box.clone()
         box[:2] -= loop.tuner.point.level[setting.n : setting.n + setting.m].clamp(box[0], box[1])
-        reaches.append(loop.law.reach(output, box / setting.u, loop.rows, spare))
+        reaches.append(loop.law.reach(output, box / setting.u, loop.rows, spare, loop.tuner.demands.charges_moves))
     return min(reaches)
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from neuralq.data.regression import FOLDS
-from neuralq.surrogates.linear import growth_of
 from neuralq.surrogates.riccati import Quadratic
 from neuralq.surrogates.robustness import MOST_DOUBT, MOST_PEAK, largest_gain
 from neuralq.tracking.increments import Increments, Observers
@@ -20,8 +19,6 @@ _COARSE, _FINE = 13, 7  # points on each axis of a search
 _ERRORS = 0.12  # the share of the peak that two of its standard errors may add
 _NEARLY = 1.05  # where the peak cannot be had, a loop within this factor of the lowest is as robust
 _LOUDER = 2.0  # likewise for the noise, beside the quietest loop
-_ALIKE = 0.03  # the share by which cutting the model may raise the peak
-_FADING = 0.2  # of the bandwidth
 _WALKS = (0.2, 1.0, 5.0, 25.0)  # an offset in a reading is followed at one of these times the observer's speed
 _FOLLOWED = 0.1  # of a spread: a step in a set point whose first move must be no more than noise may cause
 _FINEST = 0.002  # of a spread: a step in a set point that is too small to deserve a kick, as is one within the noise
@@ -127,21 +124,18 @@ class Tuner:
         self.plants = [each.jury.response[:, 1::2, :, : self.m] * scale for each in [point, *others]]
         self.slowest = math.log(min(max(4 * demands.exposure, 8 / self.surrogate.rows), 0.2))
 
-    def tune(self) -> Tuning:
-        """The model is cut to the fewest states that act alike."""
-        whole = torch.linspace(self.slowest, _FASTEST, _COARSE, dtype=torch.float64)
-        step = float(whole[1] - whole[0])
-        walks = _WALKS if self.demands.charges_moves else _WALKS[:1]
-        watches = torch.cartesian_prod(whole, whole.new_tensor(walks))
-        found = self.search(self.full, whole, watches)
-        found = self._refine(self.full, found, 1.5 * step)
-        if self.demands.slack > 1:
-            bounds = replace(found.bounds, error=self.demands.slack * float(found.scores.error))
-            found = self._refine(self.full, replace(found, bounds=bounds), 1.5 * step)
-        model = self._reduce(found)
-        for reach in (0.6 * step, 0.15 * step):
-            found = self._refine(model, found, reach)
-        return found
+    def tune(self, model: Increments) -> Tuning:
+        """Over every speed, and then around the best."""
+        speeds = torch.linspace(self.slowest, _FASTEST, _COARSE, dtype=torch.float64)
+        walks = speeds.new_tensor(_WALKS if self.demands.charges_moves else _WALKS[:1])
+        found = self._refine(self.search(model, speeds, torch.cartesian_prod(speeds, walks)), 1.5)
+        if self.demands.slack == 1:
+            return found
+        bounds = replace(found.bounds, error=self.demands.slack * float(found.scores.error))
+        return self._refine(replace(found, bounds=bounds), 1.5)
+
+    def polish(self, found: Tuning) -> Tuning:
+        return self._refine(self._refine(found, 0.6), 0.15)
 
     def search(self, model: Increments, speeds: Tensor, watches: Tensor, bounds: "Bounds | None" = None) -> Tuning:
         """Over pairs of a speed of control and a way of watching, which is a speed and a walk."""
@@ -235,35 +229,14 @@ class Tuner:
         handicap = rough.amax(-1, keepdim=True).clamp(min=1) ** 0.15
         if demands.chatter.isfinite().any() and not demands.eases:  # as quick as the rates can follow
             hasty = (_FOLLOWED * pulls / demands.chatter[:, None]).flatten(1).amax(-1, keepdim=True)
-            return handicap * hasty.clamp(min=1) ** 2 * (-0.1 * speeds[:, None]).exp()
+            return handicap * hasty.clamp(min=1) ** 2 * (-0.3 * speeds[:, None].clamp(max=0)).exp()
         return handicap * (lead if demands.eases else -lead).clamp(0, 3).exp()
 
-    def _refine(self, model: Increments, found: Tuning, reach: float) -> Tuning:
-        offsets = torch.linspace(-reach, reach, _FINE, dtype=torch.float64)
+    def _refine(self, found: Tuning, reach: float) -> Tuning:
+        """Within `reach` steps of the first search."""
+        offsets = torch.linspace(-reach, reach, _FINE, dtype=torch.float64) * (_FASTEST - self.slowest) / (_COARSE - 1)
         speeds, watching = ((each + offsets).clamp(min=self.slowest) for each in (found.speed, found.watch[0, 0]))
-        return self.search(model, speeds, torch.cartesian_prod(watching, found.watch[:, 1]), found.bounds)
-
-    def _reduce(self, found: Tuning) -> Increments:
-        """Fading puts the modes that are far slower than the loop last, since its integral action covers them."""
-        full, goal, exposure, bandwidth = self.full, self.goal, self.demands.exposure, self.bandwidth(found)
-        faded = replace(full, A=full.A * math.exp(-_FADING * bandwidth))
-        weight, watch = found.speed.new_tensor([found.weight]), found.watch
-        costly = goal.optimum(full, weight, 2 * _FADING * bandwidth, 1.0).value[0, -full.order :, -full.order :]
-        uncertain = self.observers(faded, watch).error[0, self.n :, self.n :]
-        band = self.frequencies <= bandwidth
-        answers = self.law(found)[band, :, self.n :]
-        allowed = (1 + _ALIKE * weight.new_tensor([1, 1, 10, 2])) * torch.stack([*vars(found.scores).values()])
-        for model in full.reductions(costly, uncertain):
-            observer, optimum = self.observers(model, watch), goal.optimum(model, weight, exposure, 1.0)
-            gains = goal.gains(model, optimum)
-            law = self.law(replace(found, model=model, optimum=optimum, observer=observer))
-            if (
-                _power(law[band, :, self.n :] - answers).sum() <= (2 * _ALIKE) ** 2 * _power(answers).sum()
-                and (torch.cat([*vars(self.score(model, goal, gains, observer)).values()])[:, 0] <= allowed).all()
-                and growth_of(full.under(model, gains[0], observer)) < 1 / self.surrogate.rows
-            ):
-                break
-        return model
+        return self.search(found.model, speeds, torch.cartesian_prod(watching, found.watch[:, 1]), found.bounds)
 
     def law(self, found: Tuning) -> Tensor:
         gains = self.goal.gains(found.model, found.optimum)[0]
