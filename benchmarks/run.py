@@ -34,6 +34,7 @@ PARTS = {
     "loops": tracking.loops,
     "uneven": tracking.uneven,
     "column": tracking.column,
+    "tracked": safety.tracked_rigs,
     "disk": recordings.run,
     "speed": speed.run,
 }

@@ -37,6 +37,31 @@ def flawed_rigs(chosen=rigs.RIGS):
             yield f"| {Rig.__name__} | {kind} | {good} | {counts} | {span} | {np.median(seconds):.1f} |"
 
 
+class AtGoal:
+    def __init__(self, q, rig):
+        self.controller, self.setpoint = q.controller(), rig.output(rig.at_goal()[0])[0, : len(rig.inputs)]
+        self.reset = self.controller.reset
+
+    def __call__(self, y):
+        return self.controller(y, setpoint=self.setpoint)
+
+
+def tracked_rigs():
+    yield "| Logs | Safe | Refused | Unsafe | Median seconds | Longest |"
+    yield "|---|---|---|---|---|---|"
+    for quality in ("GOOD", "POOR"):
+        outcomes, seconds = [], []
+        for rig, kind in ((Rig(seed), kind) for Rig in rigs.RIGS for kind in getattr(Rig, quality) for seed in SEEDS):
+            problem = nq.Problem(track=rig.outputs[: len(rig.inputs)], limits=rig.problem.limits)
+            (result,) = nq.fit_many([problem], rig.record(kind))
+            outcomes.append("refused" if result.reasons else "safe" if rig.is_safe(AtGoal(result.q, rig)) else "unsafe")
+            seconds.append(result.seconds)
+            if outcomes[-1] != "safe":
+                print(type(rig).__name__, kind, outcomes[-1], *result.reasons[:1], file=sys.stderr)
+        counts = " | ".join(str(outcomes.count(each)) for each in ("safe", "refused", "unsafe"))
+        yield f"| {quality.title()} | {counts} | {np.median(seconds):.1f} | {max(seconds):.0f} |"
+
+
 class LeastSquaresLQR:
     def __init__(self, rig):
         x, u = rig.readings[:, 0], rig.applied[:, 0]

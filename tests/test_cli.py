@@ -220,8 +220,7 @@ def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
         ),
         ('[gym]\nid = "Pendulum-v1"\nsamples = 1500\n', [15]),
         (
-            LOG
-            + '[problem]\ntrack = "x1"\ncost = "(x1 - setpoint(x1))**2 + rate(u)**2"\n'
+            LOG + '[problem]\ntrack = "x1"\ncost = "(x1 - setpoint(x1))**2 + rate(u)**2"\n'
             '[q]\nkind = "mlp"\n[train]\nsteps = 1500',
             [700],
         ),

@@ -1,5 +1,6 @@
 """Running a controller of moves on the surrogate's witness and siblings: a step in the set points, then in the load."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ class Answers:
 
 
 class Scenarios:
-    """Steps up and down the log's range in each watched signal. Tensors are `[rows, models, runs, ·]`."""
+    """Steps up and down the log's range in each watched signal, and two ramps. Tensors are `[rows, models, runs, ·]`."""
 
     def __init__(self, designer: TrackerDesigner) -> None:
         self.designer, self.model, self.n, self.m = designer, designer.model, designer.n, designer.m
@@ -50,7 +51,8 @@ class Scenarios:
                 points.at(signal, each.clamp(lowest, highest)).level for each in (low, middle, high, *ends)
             )
             pairs += [(low, top), (high, bottom), *[(low, middle), (high, middle)] * (not model.is_linear)]
-        starts, finishes = (torch.stack(each) for each in zip(*pairs, strict=True))
+        self.ramps = (torch.arange(len(pairs) + 2) >= len(pairs))[:, None]
+        starts, finishes = (torch.stack(each) for each in zip(*pairs, *pairs[:2], strict=True))
         for each in (starts, finishes) * (len(points.along) == 1 and bool(designer.tracked)):
             # The log's mean input at a level may be the one that turns the plant back from it.
             each[:, self.n : self.n + self.m] = designer.rest[0] + each[:, : self.n] @ designer.rest[1:]
@@ -69,12 +71,16 @@ class Scenarios:
     def run(self, feedback: Feedback, bandwidth: float) -> Answers:
         model, n, like, designer = self.model, self.n, feedback.q.domain.low, self.designer
         models, chunk = len(self.x), min(max(math.ceil(4 / bandwidth) + model.dead_time(), 20), _LONGEST // 4)
-        given = torch.cat([self.wanted, self.driving[:, self.m :]], 1).expand(models, -1, -1)
-        upsets, reach = given[..., len(designer.tracked) :], 1e4 * model.spread[: self.x.shape[-1]]
+        upsets, reach = self.driving[:, self.m :].expand(models, -1, -1), 1e4 * model.spread[: self.x.shape[-1]]
+        short, clock = (self.wanted - self.x[0, :, designer.tracked]) * self.ramps, itertools.count()
         lowest, highest, load = self.x - reach, self.x + reach, 0 * self.load
 
+        def reading(x: Tensor, row: int) -> Tensor:
+            wanted = self.wanted - short * max(0.0, 1 - 2 * row / chunk)
+            return torch.cat([x[..., :n], wanted.expand(models, -1, -1), upsets], -1).to(like)
+
         def law(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-            u, kept = feedback.forward(torch.cat([x[..., :n], given], -1).to(like), kept)
+            u, kept = feedback.forward(reading(x, next(clock)), kept)
             return u.double(), kept
 
         def advance(x: Tensor, u: Tensor) -> Tensor:
@@ -82,7 +88,7 @@ class Scenarios:
             return after.nan_to_num(1e300).clamp(lowest, highest)
 
         x, phases = self.x, []
-        kept = feedback.at_rest(torch.cat([x[..., :n], given], -1).to(like), self.u.expand(models, -1, -1).to(like))
+        kept = feedback.at_rest(reading(x, 0), self.u.expand(models, -1, -1).to(like))
         for load in (0 * self.load, self.load):  # noqa: B007
             parts: list[Tensor] = []
             while len(parts) < 2 or not (self._has_ended(parts[-1]) or len(parts) * chunk >= _LONGEST):

@@ -15,6 +15,7 @@ _TOLERATED_PEAK = 2.0  # for the observer, beside a cost of the user's
 _GUARD_PEAK = 1.8
 _JITTER, _JITTER_IN_RANGE = 0.2, 0.03  # the input's RMS answer to noise, over its logged spread and over its range
 _CHATTER = 0.5  # the same for its move, over the largest allowed
+_GUARD_CHATTER = 0.1  # of that: a bound that flickers clips the moves on one side, and holds the signal off its limit
 _HORIZONS = 5  # in the log's length, where no discount is given
 _MYOPIA = 0.1  # of the bandwidth: the same for a Q-function that is to be learned
 _QUIET = 0.03  # of that answer to noise: a log cannot teach what a noisy observer's state is worth
@@ -72,6 +73,7 @@ class TrackerDesigner(Setting):
         """It has its own observer. One that suits a gentle loop is noisy, and a guard on it would trip far too soon."""
         peak = self._demands.peak if self._demands.insists else _GUARD_PEAK
         demands = replace(self._demands, peak=peak, insists=False, charges_moves=False, kicks=False, slack=slack)
+        demands = replace(demands, chatter=_GUARD_CHATTER * demands.chatter)
         bare = _tuned(group, holding(output, self.n, self.m), demands)
         for foresight in _FORESIGHTS:
             loop = _tuned(group, holding(output, self.n, self.m, foresight / bare.bandwidth), demands)
@@ -89,6 +91,7 @@ class TrackerDesigner(Setting):
             self.sensor,
             (_JITTER_IN_RANGE * (upper - lower)).clamp(max=_JITTER),
             _CHATTER * moves,
+            moves,
             min(_HORIZONS / model.rows, 0.02 / model.pace) if math.isnan(exposure) else exposure,
             problem.states_cost,
         )

@@ -20,7 +20,7 @@ _ERRORS = 0.12  # the share of the peak that two of its standard errors may add
 _NEARLY = 1.05  # where the peak cannot be had, a loop within this factor of the lowest is as robust
 _LOUDER = 2.0  # likewise for the noise, beside the quietest loop
 _WALKS = (0.2, 1.0, 5.0, 25.0)  # an offset in a reading is followed at one of these times the observer's speed
-_FOLLOWED = 0.1  # of a spread: a step in a set point whose first move must be no more than noise may cause
+_FOLLOWED = 0.2  # of a spread: a step in a set point whose first move must be within the rate
 _FINEST = 0.002  # of a spread: a step in a set point that is too small to deserve a kick, as is one within the noise
 
 
@@ -64,6 +64,7 @@ class Demands:
         peak, insists: the sensitivity's, and whether the user asked for it.
         sensor: the deviation of each reading's noise.
         jitter, chatter: the most that this noise may cause in each input, and in its move.
+        moves: the largest that the rates allow.
         charges_moves: whether the goal's own weight on moves is the user's, and so to be kept if it can be.
         slack: the factor by which the load's error may exceed the least, for a more robust loop.
         kicks: whether its first move after a step in the set point matters.
@@ -75,6 +76,7 @@ class Demands:
     sensor: Tensor
     jitter: Tensor
     chatter: Tensor
+    moves: Tensor
     exposure: float
     charges_moves: bool
     slack: float = 1.0
@@ -227,8 +229,8 @@ class Tuner:
         pulls, lead = gains[..., tracked].abs(), speeds[:, None] - watches[:, 0]
         rough = pulls @ demands.sensor[tracked].clamp(min=_FINEST) * demands.kicks / demands.jitter
         handicap = rough.amax(-1, keepdim=True).clamp(min=1) ** 0.15
-        if demands.chatter.isfinite().any() and not demands.eases:  # as quick as the rates can follow
-            hasty = (_FOLLOWED * pulls / demands.chatter[:, None]).flatten(1).amax(-1, keepdim=True)
+        if demands.moves.isfinite().any() and not demands.eases:  # as quick as the rates can follow
+            hasty = (_FOLLOWED * pulls / demands.moves[:, None]).flatten(1).amax(-1, keepdim=True)
             return handicap * hasty.clamp(min=1) ** 2 * (-0.3 * speeds[:, None].clamp(max=0)).exp()
         return handicap * (lead if demands.eases else -lead).clamp(0, 3).exp()
 
