@@ -37,7 +37,7 @@ class Answers:
 
 
 class Scenarios:
-    """Steps up and down the log's range in each watched signal, and two ramps. Tensors are `[rows, models, runs, ·]`."""
+    """Steps and ramps up and down the log's range in each watched signal. Tensors are `[rows, models, runs, ·]`."""
 
     def __init__(self, designer: TrackerDesigner) -> None:
         self.designer, self.model, self.n, self.m = designer, designer.model, designer.n, designer.m
@@ -57,10 +57,9 @@ class Scenarios:
             # The log's mean input at a level may be the one that turns the plant back from it.
             each[:, self.n : self.n + self.m] = designer.rest[0] + each[:, : self.n] @ designer.rest[1:]
         y, self.driving = starts.tensor_split([self.n], 1)
-        self.wanted, self.x = finishes[:, designer.tracked], model.rest_state(y, self.driving)
-        self.x, self.box = self.x.expand(len(model.witness), -1, -1), designer.box
+        self.wanted, self.box = finishes[:, designer.tracked], designer.box
         self.u = self.driving[:, : self.m] = self.driving[:, : self.m].clamp(self.box[0], self.box[1])
-        self.x = model.rest_state(y, self.driving).expand_as(self.x)
+        self.x = model.rest_state(y, self.driving).expand(len(model.witness), -1, -1)
         self.drift = model.advance(self.x, self.driving.expand(len(self.x), -1, -1), model.witness) - self.x
         # A load that the input answers by moving toward its middle leaves it room.
         aside = finishes[:, self.n : self.n + self.m] - points.middle.level[self.n : self.n + self.m]
