@@ -8,9 +8,10 @@ from neuralq.errors import InputError, Rejected
 from neuralq.losses.filter import ResolventFilter
 from neuralq.losses.objectives import BellGalerkinLoss, BellLPLoss, BellmanLoss, GalerkinLoss
 from neuralq.memory.history import History
+from neuralq.pipeline.campaign import Rounds
 from neuralq.pipeline.fit import assess, fit, fit_many
 from neuralq.pipeline.result import Result
-from neuralq.pipeline.rounds import Rounds, fit_in_rounds
+from neuralq.pipeline.rounds import fit_in_rounds
 from neuralq.plants.environments import Gym
 from neuralq.plants.excitation import Pulses, RandomSteps, Sinusoids
 from neuralq.plants.plant import Plant

@@ -55,7 +55,8 @@ class MoveChecks:
             return finding
         answers = self._scenarios.run(feedback, _bandwidth(loops))
         finding.cost = answers.cost
-        finding.checks += check_runs(answers.escaped, answers.swinging)
+        ran = check_runs(answers.escaped, answers.swinging)
+        finding.checks += ran if designer.problem.states_cost else map(_without_a_cost, ran)
         if designer.tracked:
             reason = (
                 f"On the surrogate an error of {answers.offset:.0%} of the signal's spread stays, though no limit "
@@ -174,7 +175,7 @@ def check_authority(designer: TrackerDesigner) -> Check:
 
 def _without_a_cost(check: Check) -> Check:
     """The usual advice is to change the cost."""
-    if check.name not in ("stable", "margin of stability"):
+    if check.name not in ("stable", "margin of stability", "comes to rest"):
         return check
     advice = "Record for longer, with larger and more frequent steps, and only where the plant is to work."
     return replace(check, reason=f"{check.reason.split('. ')[0]}. {advice}")

@@ -19,10 +19,11 @@ from neuralq.control.steps import step_responses
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
+from neuralq.pipeline.campaign import Rounds
 from neuralq.pipeline.candidates import MakeQ
 from neuralq.pipeline.fit import Entry, fit_each
 from neuralq.pipeline.result import Result
-from neuralq.pipeline.rounds import Rounds, fit_in_rounds
+from neuralq.pipeline.rounds import fit_in_rounds
 from neuralq.plants.builtin import Agents
 from neuralq.plants.environments import Gym, Simulated
 from neuralq.plants.plant import Plant

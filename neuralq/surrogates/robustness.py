@@ -186,7 +186,7 @@ def largest_gain(matrices: Tensor) -> Tensor:
     if matrices.shape[-1] != 2:
         return matrices[..., 0, 0].abs() if matrices.shape[-1] == 1 else torch.linalg.matrix_norm(matrices, 2)
     a, b, c, d = matrices.flatten(-2).unbind(-1)
-    total, area = torch.linalg.vector_norm(matrices, dim=(-2, -1)).square(), 2 * (a * d - b * c).abs()
+    total, area = (matrices * matrices.conj()).real.sum((-2, -1)), 2 * (a * d - b * c).abs()
     return ((total + area).sqrt() + (total - area).clamp(min=0).sqrt()) / 2
 
 

@@ -194,8 +194,9 @@ class Tuner:
         for plants, notches in zip(self.plants, self._notches, strict=True):
             sensitivity = _inverse(torch.eye(self.m) - _times(laws, plants[0]))
             fed, size = _times(sensitivity, laws), largest_gain(sensitivity)
-            moved = _times(_times(fed[:, None], plants[1:] - plants[0]), sensitivity[:, None])
-            doubt = (_power(moved).sum((-1, -2)).mean(1) * (FOLDS - 1)).sqrt()
+            moved = torch.einsum("ofij,sfjk->ofsik", fed, plants[1:] - plants[0]).flatten(2, 3)
+            moved = torch.view_as_real(moved * sensitivity if self.m == 1 else moved @ sensitivity)
+            doubt = torch.linalg.vector_norm(moved, dim=(2, 3, 4)) * math.sqrt((FOLDS - 1) / (len(plants) - 1))
             doubt = doubt.hypot(torch.linalg.matrix_norm(_times(_times(fed.abs(), notches), sensitivity.abs())))
             if misfit:
                 unknown = largest_gain(sensitivity - _times(sensitivity, sensitivity))
@@ -322,4 +323,7 @@ def _times(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _inverse(matrices: Tensor) -> Tensor:
-    return 1 / matrices if matrices.shape[-1] == 1 else torch.linalg.inv_ex(matrices).inverse
+    if matrices.shape[-1] != 2:
+        return 1 / matrices if matrices.shape[-1] == 1 else torch.linalg.inv_ex(matrices).inverse
+    a, b, c, d = matrices.flatten(-2).unbind(-1)
+    return (torch.stack([d, -b, -c, a], -1) / (a * d - b * c)[..., None]).unflatten(-1, (2, 2))
