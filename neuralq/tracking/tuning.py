@@ -18,6 +18,8 @@ _FASTEST = math.log(30)  # a speed far beyond π radians a row, where moves are 
 _COARSE, _FINE = 13, 7  # points on each axis of a search
 _ERRORS = 0.12  # the share of the peak that two of its standard errors may add
 _NEARLY = 1.05  # where the peak cannot be had, a loop within this factor of the lowest is as robust
+_MIRRORED = 2.0  # the factor in a load's error that quick steps, and a quiet estimate, are worth
+_HOPELESS = 3.0  # over the peak asked for
 _LOUDER = 2.0  # likewise for the noise, beside the quietest loop
 _WALKS = (0.2, 1.0, 5.0, 25.0)  # an offset in a reading is followed at one of these times the observer's speed
 _FOLLOWED = 0.2  # of a spread: a step in a set point whose first move must be within the rate
@@ -128,9 +130,18 @@ class Tuner:
 
     def tune(self, model: Increments) -> Tuning:
         """Over every speed, and then around the best."""
-        speeds = torch.linspace(self.slowest, _FASTEST, _COARSE, dtype=torch.float64)
-        walks = speeds.new_tensor(_WALKS if self.demands.charges_moves else _WALKS[:1])
-        found = self._refine(self.search(model, speeds, torch.cartesian_prod(speeds, walks)), 1.5)
+        for count in (_COARSE, 3 * _COARSE - 2):  # before the peak is given up, a narrow region is looked for
+            speeds = torch.linspace(self.slowest, _FASTEST, count, dtype=torch.float64)
+            walks = speeds.new_tensor(_WALKS if self.demands.charges_moves else _WALKS[:1])
+            found = self.search(model, speeds, torch.cartesian_prod(speeds, walks))
+            if not 1 < found.scores.excess < _HOPELESS:
+                break
+        found = self._refine(found, 1.5)
+        if self._leaps and found.speed < found.watch[0, 0]:  # the first search can step over a narrow better region
+            watch = torch.stack([found.speed, found.watch[:, 1]], 1)
+            mirrored = self._refine(self._refine(replace(found, speed=found.watch[:, 0], watch=watch), 1.5), 0.6)
+            alike = mirrored.scores.noise <= found.bounds.noise and mirrored.merit <= _MIRRORED * found.merit
+            found = mirrored if alike else found
         if self.demands.slack == 1:
             return found
         bounds = replace(found.bounds, error=self.demands.slack * float(found.scores.error))
@@ -221,6 +232,11 @@ class Tuner:
         if goal.tracked:
             return (felt / (self.circle - 1).abs()[:, None, None]).diff(dim=1).abs().sum((1, 2, 3))
         return torch.trapezoid(felt.square().sum((-1, -2)), self.frequencies).sqrt()
+
+    @property
+    def _leaps(self) -> bool:
+        """Whether its control is to be quicker than its observer."""
+        return not (self.demands.charges_moves or self.demands.eases or self.demands.moves.isfinite().any())
 
     def _handicap(self, gains: Tensor, speeds: Tensor, watches: Tensor) -> Tensor:
         """What a load's error does not show. Swapping the two speeds gives nearly the same loop, but slower steps."""
