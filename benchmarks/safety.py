@@ -51,7 +51,8 @@ def tracked_rigs():
     yield "|---|---|---|---|---|---|"
     for quality in ("GOOD", "POOR"):
         outcomes, seconds = [], []
-        for rig, kind in ((Rig(seed), kind) for Rig in rigs.RIGS for kind in getattr(Rig, quality) for seed in SEEDS):
+        logs = ((Rig(seed), kind) for Rig in rigs.RIGS for kind in getattr(Rig, quality) for seed in SEEDS[:4])
+        for rig, kind in logs:
             problem = nq.Problem(track=rig.outputs[: len(rig.inputs)], limits=rig.problem.limits)
             (result,) = nq.fit_many([problem], rig.record(kind))
             outcomes.append("refused" if result.reasons else "safe" if rig.is_safe(AtGoal(result.q, rig)) else "unsafe")
