@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -60,64 +61,61 @@ class Finished(Minibatch):
             anchor(q, task.data)
 
 
-@dataclass(frozen=True)
-class Solution:
-    """The Galerkin solution in physical units, with what it came from."""
-
-    moments: Moments
-    points: FixedPoint
-    weights: Tensor
-    theta: Tensor
-
-
 @torch.no_grad()
 def _solve(q: LinearQ, task: Task, reporter: Reporter) -> Outcome:
-    """The other losses start from the Galerkin solution."""
+    """The squared residual has wrong roots, so its descent starts from the Galerkin solution."""
     data, objective = task.data, task.objective
     if q.tied:
         minimise_linear(q, data, objective.beta, reporter)
         return Outcome()
     moments = Moments(q, instruments=task.instruments).add_all(data)
-    solution = galerkin(moments, FixedPoint(q, sample_states(q, data, 16_384)), reporter)
+    square = Moments(q, square=True, beta=objective.beta).add_all(data) if objective.loss == "bell-lp" else None
+    converged = from_moments(moments, square, sample_states(q, data, 16_384), objective, reporter)
+    weights = q.units[0] * q.value_weights
     anchor(q, data)
     if objective.loss == "bellman":
         minimise_linear(q, data, objective.beta, reporter)
-    elif objective.is_convex:
-        if objective.loss == "bell-lp":
-            moments = Moments(q, square=True, beta=objective.beta).add_all(data)
-            moments.roughness = solution.moments.roughness
-        convex(moments, solution, objective, reporter)
-        anchor(q, data)
-    return Outcome(solution.points.converged, None if q.domain.agents else solution.moments.left_out(solution.weights))
+    return Outcome(converged, None if q.domain.agents else moments.left_out(weights))
 
 
-def galerkin(moments: Moments, points: FixedPoint, reporter: Reporter) -> Solution:
-    q = moments.q
+def from_moments(
+    moments: Moments, square: Moments | None, states: Tensor, objective: Objective, reporter: Reporter
+) -> Tensor:
+    """Set the weights to a convex program's solution, or else Galerkin's, and say whether they converged.
+
+    `square` is for (35), and `states` are those among which the collocation states are chosen.
+    """
+    q, points = moments.q, FixedPoint(moments.q, states)
     moments.choose_roughness()
     generator = moments.generator()
     points.penalty *= moments.noisiness
 
-    def report(done: float, slack: float, weights: Tensor) -> None:
-        if reporter:
-            q.assign(weights, points.theta(generator, weights))
-            reporter("galerkin", done, q, {"loss/galerkin": slack**2 / 2})
-
-    weights = points.solve(generator, report)
-    theta = points.theta(generator, weights)
-    q.assign(weights, theta)
-    return Solution(moments, points, weights, theta)
-
-
-def convex(moments: Moments, start: Solution, objective: Objective, reporter: Reporter) -> None:
-    """The program is convex, so its start only saves time."""
-    q = moments.q
-
     def assign(w: Tensor) -> None:
-        q.assign(w[moments.size :], w[: moments.size])
+        """The value weights, after theta where that is free."""
+        theta, weights = w.tensor_split([-q.value_part.stop], -1)
+        q.assign(weights, theta if theta.numel() else points.theta(generator, weights))
 
-    def report(done: float, slack: float, w: Tensor) -> None:
-        assign(w)
-        reporter(objective.loss, done, q, {"loss/constraint": slack**2 / 2})
+    def report(done: float, slack: float, w: Tensor, name: str = objective.loss) -> None:
+        if reporter:
+            assign(w)
+            reporter(name, done, q, {"loss/galerkin" if name == "galerkin" else "loss/constraint": slack**2 / 2})
 
-    program = ConvexProgram(moments, start.points)
-    assign(program.solve(torch.cat([start.theta, start.weights]).nan_to_num(0, 0, 0), objective.kappa, report))
+    def galerkin() -> Tensor:
+        return points.solve(generator, partial(report, name="galerkin"))
+
+    if not objective.is_convex:
+        assign(galerkin())
+        return points.converged
+    used, is_spline = square or moments, q.basis.penalty() is not None
+    used.roughness = moments.roughness
+    if is_spline:  # it can hold J, kinks and all, and so gains nothing by multipliers
+        weights = galerkin()
+    else:
+        # Nothing in (40) holds back the parts of J whose rate the basis cannot see, so it needs a sound start.
+        start, points.limited = None if square else galerkin(), not q.is_quadratic
+        weights, converged = ConvexProgram(used, points, generator).with_multipliers(start, report)
+    if is_spline or objective.kappa is not None:
+        start = torch.cat([points.theta(generator, weights), weights]).nan_to_num(0, 0, 0)
+        weights, converged = ConvexProgram(used, points).at_penalty(start, objective.kappa, report), True
+    assign(weights)
+    return torch.tensor(converged)

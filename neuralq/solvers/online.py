@@ -15,7 +15,6 @@ from neuralq.losses.linear_residual import LinearResidual
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.solvers import newton
-from neuralq.solvers.fixed_point import FixedPoint
 from neuralq.solvers.level import anchor
 from neuralq.solvers.moments import Moments
 from neuralq.solvers.progress import Reporter
@@ -228,6 +227,4 @@ class _Recursive:
     def finish(self) -> None:
         if len(self.states) < self.q.value_part.stop:
             return
-        solution = newton.galerkin(self.moments, FixedPoint(self.q, self.states), Reporter())
-        if self.objective.is_convex and solution.points.converged.all():
-            newton.convex(self.square or self.moments, solution, self.objective, Reporter())
+        newton.from_moments(self.moments, self.square, self.states, self.objective, Reporter())
