@@ -12,8 +12,8 @@ from neuralq.pipeline.campaign import Rounds
 from neuralq.pipeline.fit import assess, fit, fit_many
 from neuralq.pipeline.result import Result
 from neuralq.pipeline.rounds import fit_in_rounds
-from neuralq.plants.environments import Gym
 from neuralq.plants.excitation import Pulses, RandomSteps, Sinusoids
+from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.plants.simulation import simulate
 from neuralq.problem.problem import Problem

@@ -162,7 +162,7 @@ def test_a_rejection_saves_no_controller(folder):
         (LOG + PROBLEM.replace("x2", "setpoint(x2)"), "not tracked"),
         (PROBLEM, "one source"),
         ('[plant]\nname = "absent:Plant"\n' + PROBLEM, "cannot be made"),
-        ('[gym]\nid = "CartPole-v1"', "must be a Box"),
+        ('[gym]\nid = "FrozenLake-v1"', "make them a Box"),
         ("[log", "not valid TOML"),
         ("#" * 1_000_001, "too large"),
     ],

@@ -30,14 +30,15 @@ def region(domain: Domain, data: Recording) -> dict[str, list[float]]:
 
 
 def logged_cost(domain: Domain, rows: Rows, places: Tensor) -> float:
-    """The mean cost that followed these rows. Past a trajectory's end, it goes on at the log's mean rate."""
+    """The mean cost that followed these rows. Past an end that is not terminal, it goes on at the log's mean rate."""
     steps = domain.steps(rows.to(domain.low.device))
     exposure, remaining = domain.problem.discount * domain.period, rows.remaining()
     rates = steps.rates.double().cpu().reshape(-1, len(rows)).mean(0) * (remaining > 0)
     fade = math.exp(-exposure)
     onward = recur(rates.new_tensor([[fade]]), rates.flip(0)[:, None], remaining.flip(0) == 0)[:, 0].flip(0)[places]
     if exposure:
-        onward = onward + fade ** remaining[places].double() * rates[remaining > 0].mean() / (1 - fade)
+        goes_on = 1 if rows.terminal is None else ~rows.terminal[places + remaining[places]]
+        onward = onward + goes_on * fade ** remaining[places].double() * rates[remaining > 0].mean() / (1 - fade)
     return float(onward.mean()) * domain.period
 
 

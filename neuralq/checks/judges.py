@@ -11,8 +11,10 @@ from neuralq.checks.data import check_excitation, check_goal, require_restful_go
 from neuralq.checks.flaws import check_flaws
 from neuralq.checks.loop import LoopChecks, check_cost
 from neuralq.checks.moves import MoveChecks, check_authority, check_guarded, check_limits
+from neuralq.checks.stand_in import Seen, StandIn
 from neuralq.data.recording import Recording
 from neuralq.data.regression import thin
+from neuralq.errors import InputError
 from neuralq.memory.history import History
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
@@ -59,7 +61,7 @@ LOOP_CHECKS = (
 
 
 class Judge:
-    """This one has no surrogate: the cost is known only by samples, so only a trial on the plant can tell.
+    """This one has no surrogate, and leaves the closed loop to a trial on the plant.
 
     Attributes:
         data: the log, mended where it needed to be.
@@ -85,16 +87,18 @@ class Judge:
 
     @torch.no_grad()
     def hear(self, q: QFunction, converged: bool = True) -> Finding:
+        """A solver that has not `converged` may still have found a good policy, so the closed loop decides."""
+        with threads_for(0):
+            finding = self._closed_loop(q) if q.is_finite() and not self.objects else Finding()
         finite = Check.at_most(
             "finite weights",
-            not (q.is_finite() and converged),
+            not (q.is_finite() and (converged or finding.passed)),
             0,
             "Learning diverged: it found no policy with a bounded cost. Either the recording is too short, noisy or "
             "poorly excited to show one, or the input cannot stabilise the plant. Record for longer around the goal, "
             "with an input that changes often and takes many levels.",
         )
-        with threads_for(0):
-            finding = Finding() if finite.failed or self.objects else self._closed_loop(q)
+        finding = Finding() if finite.failed else finding
         finding.checks.insert(0, finite)
         return finding
 
@@ -188,6 +192,26 @@ class _ByTable(Judge):
         return Finding([untried, *check_cost(mine, float(domain.floor), idle, logged, idle)[:2]], cost=mine)
 
 
+class _BySamples(Judge):
+    """The cost is known only by samples, so the loop is heard on a stand-in whose cost is fitted to them."""
+
+    def __init__(self, problem: Problem, data: Recording) -> None:
+        super().__init__(problem, data)
+        self.stand_in = StandIn(problem, data)
+        self.deputy = examine(self.stand_in.problem, self.stand_in.data)
+        self.checks = self.deputy.checks
+        if self.deputy.data is not self.stand_in.data:  # what was mended there is wrong here too
+            self.data = self.stand_in.unfolded(self.deputy.data)
+            self.domain = self._domain(problem, self.data)
+        self.surrogate = None if self.stand_in.circles.pairs else self.deputy.surrogate
+
+    def _closed_loop(self, q: QFunction) -> Finding:
+        circles = self.stand_in.circles
+        if circles.pairs and q.domain.memory.depth:
+            raise InputError("With the whole state measured, a history has nothing to add. Leave it out.")
+        return self.deputy._closed_loop(Seen(q, self.deputy.domain, circles))
+
+
 class _ByAgents(Judge):
     def _closed_loop(self, q: QFunction) -> Finding:
         x = q.domain.excerpt(self.data).rows.states
@@ -196,15 +220,15 @@ class _ByAgents(Judge):
 
 
 @torch.no_grad()
-def examine(problem: Problem, data: Recording) -> Judge:
-    """Check the data, and fit the surrogate that suits them."""
+def examine(problem: Problem, data: Recording, *, on_plant: bool = False) -> Judge:
+    """Check the data, and fit the surrogate that suits them. With `on_plant`, a trial on the plant is to follow."""
     signals = data.signals
     problem.check_names(signals.states, signals.inputs, signals.disturbances)
     with threads_for(0):
         if problem.acts_by_moves(signals.states, signals.disturbances):
             return _OfMoves(problem, data)
         if not problem.knows_cost:
-            return Judge(problem, data)
+            return Judge(problem, data) if on_plant else _BySamples(problem, data)
         if data.agents:
             return _ByAgents(problem, data)
         inputs = data.excerpt().inputs

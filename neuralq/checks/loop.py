@@ -33,7 +33,10 @@ class LoopChecks:
             if all(each.is_sound for each in hearings) and not (hearings and model.is_linear):
                 runs = self.bench.run(subject)
                 rests = [rest for rest in runs.rests if not subject.is_linear or self.bench.are_apart(rest[0], goal[0])]
-                hearings += [self._hear(subject, *rest) for rest in rests or [goal] * (not hearings)]
+                hearings += [
+                    self._hear(subject, *rest) for rest in rests or [goal] * (not hearings and not runs.finished)
+                ]
+        if hearings:
             ratio, finding.policy_spread = effect_on_value(feedback, self.bench, hearings[0].bandwidth)
             if not q.tied:  # a tied J is min H over the discount, which magnifies the errors of a small basis
                 finding.checks.append(check_agreement(ratio))

@@ -15,6 +15,7 @@ from neuralq.memory.memory import Memory
 from neuralq.plants.rollout import Law, roll_out
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.design import Design, Designer
+from neuralq.surrogates.endings import Endings
 from neuralq.surrogates.linear import LinearLaw, Loop
 from neuralq.surrogates.surrogate import Surrogate
 
@@ -45,12 +46,14 @@ class Runs:
         cost: the mean from logged states.
         swinging, escaped: the shares of runs that never came to rest, and that ran away where the log came back.
         rests: where runs on the estimate itself ended, as (x, kept, u): the cheapest, and any other far from it.
+        finished: whether those runs all came to a terminal state, so that there is no rest to look at.
     """
 
     cost: float
     swinging: float
     escaped: float
     rests: list[tuple[Tensor, Tensor, Tensor]]
+    finished: bool = False
 
 
 class Bench:
@@ -72,11 +75,13 @@ class Bench:
         self.picks = torch.cat([spread_over(_NOISY), spread_over(groups)])
         self.weights = torch.cat([model.witness[:1].expand(_NOISY, -1, -1), model.witness])
         self.chunk = min(max(50, round(8 * model.pace)), _LONGEST // 8)
+        self.endings = Endings.of(self.found.rows, model.is_angle)
 
     def run(self, subject: Subject, cost_only: bool = False) -> Runs:
         model, n, designer = self.model, self.n, self.designer
         goal, kept = (designer.x, subject.at_rest(designer.x[:n]), designer.u), self.recall(subject.memory)
-        extends = model.is_linear and designer.is_quadratic  # whether the cost to go is known wherever no limit binds
+        # Whether the cost to go is known wherever no limit binds.
+        extends = model.is_linear and designer.is_quadratic and self.endings is None
         if extends and subject.is_linear and not self.domain.inputs.limited:
             return Runs(self._denoised(self._to_go(subject, goal, model.starts, kept).mean()), 0.0, 0.0, [goal])
         x, kept = self._starts(subject, kept, _NOISY if cost_only else len(self.picks))
@@ -86,9 +91,11 @@ class Bench:
             path, u, kept = roll_out(law, advance, x, kept, self.chunk)
             x, y = path[-1], self.domain.cost.near_goal(path[..., :n])
             now, then = (self.domain.cost(each[:, :_NOISY], u[:, :_NOISY]) for each in (y[:-1], y[1:]))
-            rates = model.period * (now + self.fade * then) / 2
+            price = self._price(y[-1])
+            stopped = ((path[1:] == path[:-1]).all(-1) & ~price.isnan())[:, :_NOISY]
+            rates = torch.where(stopped, (1 - self.fade) * price[:_NOISY], model.period * (now + self.fade * then) / 2)
             costs += fading * torch.tensordot(self.fade ** torch.arange(self.chunk).double(), rates, 1)
-            fading, escaped = fading * self.fade**self.chunk, self._has_escaped(y[-1])
+            fading, escaped = fading * self.fade**self.chunk, self._has_escaped(y[-1]) & price.isnan()
             quiet.append(torch.cat([y[1:, _NOISY:], u[:, _NOISY:]], -1))
             if self._has_ended(quiet, u, escaped, extends and subject.is_linear, fading, cost_only):
                 quiet = []
@@ -104,15 +111,22 @@ class Bench:
             return Runs(self._denoised(costs.mean()), 0.0, 0.0, [])
         # A run that leaves the data has a cost that the surrogate cannot know. It counts as an escape instead.
         known, back = ~escaped[:_NOISY] | (escaped[:_NOISY].double().mean() > 0.5), self._came_back[self.picks]
+        # To end is to fail if going on at the log's usual cost would have been cheaper.
+        failed = escaped | ((1 - self.fade) * price > model.period * self.heights.mean())
         lost = max(
-            float((escaped & back)[part].sum() / back[part].sum().clamp(min=1))
+            float((failed & back)[part].sum() / back[part].sum().clamp(min=1))
             for part in (slice(_NOISY), slice(_NOISY, None))
         )
         restless = 0.0
         if quiet:
             swings = swinging(torch.cat(quiet), n, stillness(model), designer.spread)
             restless = float((swings & ~escaped[_NOISY:]).double().mean())
-        return Runs(self._denoised(costs[known].mean()), restless, lost, self._rests(x, kept, u[-1], escaped))
+        rests = self._rests(x, kept, u[-1], escaped | ~price.isnan())
+        return Runs(self._denoised(costs[known].mean()), restless, lost, rests, bool((~price[_NOISY].isnan()).all()))
+
+    def _price(self, y: Tensor) -> Tensor:
+        """Of the ending at which a run has stopped; NaN for one that goes on."""
+        return self.endings.price(y) if self.endings else torch.full_like(y[..., 0], math.nan)
 
     def _starts(self, subject: Subject, kept: Tensor, groups: int) -> tuple[Tensor, Tensor]:
         """Some quiet runs begin at rest, as at switching on. With more outputs than inputs, few places allow that."""
@@ -189,7 +203,8 @@ class Bench:
 
         def advance(x: Tensor, u: Tensor) -> Tensor:
             noise = loud * model.draw((len(self.picks), _RUNS), generator)[:groups]
-            return model.advance(x, u, weights, noise).nan_to_num(1e300).clamp(lowest, highest)
+            after = model.advance(x, u, weights, noise).nan_to_num(1e300).clamp(lowest, highest)
+            return after.where(self.endings.price(x[..., :n]).isnan()[..., None], x) if self.endings else after
 
         return law, advance
 
@@ -272,8 +287,13 @@ class Bench:
 
     @cached_property
     def _came_back(self) -> Tensor:
-        """Whether the log went on from each start to the cheaper half of its states, so that the way back exists."""
+        """Whether the log went on from each start to the cheaper half of its states, so that the way back exists.
+
+        Where episodes end, it is whether the start lay in the first half of its own.
+        """
         rows = self.found.rows
+        if self.endings:
+            return (rows.ages() <= rows.remaining())[self.found.places]
         cheap = self.domain.cost(rows.states, self.domain.cost.goal[self.n :]) <= self.heights.median()
         counts = cheap.cumsum(0)
         places, remaining = self.found.places, rows.remaining()[self.found.places]

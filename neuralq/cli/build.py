@@ -16,8 +16,8 @@ from neuralq.errors import InputError
 from neuralq.memory.history import History
 from neuralq.pipeline.defaults import main_kind
 from neuralq.plants.builtin import BUILT_IN, Agents
-from neuralq.plants.environments import Gym
 from neuralq.plants.excitation import Excitation, Pulses, RandomSteps, Sinusoids
+from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.plants.python_control import as_plant
 from neuralq.plants.simulation import simulate
@@ -126,7 +126,7 @@ def q_function(config: Config, problem: Problem, data: Recording, seed: int) -> 
 def method(config: Config) -> dict[str, Any]:
     """The keyword arguments that `fit` and its relatives share."""
     train, name = config.train, config.train.solver_name()
-    settings = train.given("optimizer", "steps", "batch_size", "learning_rate", "gain", "block")
+    settings = train.given("optimizer", "steps", "batch_size", "learning_rate", "warm_start", "gain", "block")
     return train.given("loss", "beta", "kappa", "rehearse", "seed") | {
         "solver": SOLVERS[name](**settings) if name else None
     }

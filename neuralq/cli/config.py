@@ -40,6 +40,9 @@ class LogSection(Section):
     disturbances: Columns | None = None
     hold: bool = True
     trajectory: Column | None = None
+    rewards: Column | None = None
+    costs: Column | None = None
+    terminals: Column | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -47,6 +50,8 @@ class LogSection(Section):
             raise ValueError("give either time (a column) or period (the time between rows)")
         if bool(self.states) == bool(self.outputs):
             raise ValueError("give either states (the full state) or outputs (where only a part is measured)")
+        if self.rewards is not None and self.costs is not None:
+            raise ValueError("give either rewards or costs")
         if not self.files or not self.inputs:
             raise ValueError("give at least one of files and one of inputs")
         return self
@@ -147,6 +152,7 @@ class TrainSection(Section):
     steps: Count | None = None
     batch_size: Annotated[int, Field(gt=0, le=65_536)] | None = None
     learning_rate: Positive | None = None
+    warm_start: bool | None = None
     gain: Literal["matrix", "scalar"] | None = None
     block: Count | None = None
     rehearse: bool | None = None
@@ -154,12 +160,12 @@ class TrainSection(Section):
 
     def solver_name(self) -> str | None:
         """A setting implies its solver."""
-        owners = {"minibatch": ("optimizer", "steps", "batch_size"), "online": ("gain", "block")}
+        owners = {"minibatch": ("optimizer", "steps", "batch_size", "warm_start"), "online": ("gain", "block")}
         implied = {name for name, keys in owners.items() if self.given(*keys)} | ({self.solver} - {None})
         if len(implied) > 1 or (self.learning_rate and implied == {"newton"}):
             raise ValueError(
-                "optimizer, steps and batch_size belong to the minibatch solver, gain and block to the online "
-                "one, and learning_rate to either. Keep those of one solver"
+                "optimizer, steps, batch_size and warm_start belong to the minibatch solver, gain and block to the "
+                "online one, and learning_rate to either. Keep those of one solver"
             )
         return implied.pop() if implied else "minibatch" if self.learning_rate else None
 
@@ -228,8 +234,11 @@ class Config(Section):
         if self.in_rounds and self.excitation and (set(self.excitation.given()) - {"amplitude"}):
             raise ValueError("in rounds, [excitation] takes amplitude alone. Remove the rest, or remove rounds")
         for arguments in self.problems():
-            if not self.gym and not ({"cost", "Q", "R"} & set(arguments) or self.problem.track):
-                raise ValueError("[problem] needs a cost (a formula as cost, or Q and R), or what to track")
+            sampled = self.gym or (self.log and self.log.given("rewards", "costs"))
+            if not (sampled or {"cost", "Q", "R"} & set(arguments) or self.problem.track):
+                raise ValueError(
+                    "[problem] needs a cost (a formula as cost, or Q and R), or what to track; or [log] needs rewards"
+                )
             if not self.gym and "discount" not in arguments and not self.problem.track:
                 raise ValueError("[problem] needs a discount: a rate per unit of time, or 0 for total cost")
             problem = Problem(discount=arguments.pop("discount", 1), **arguments)

@@ -17,7 +17,7 @@ from neuralq.control.steps import step_responses
 from neuralq.errors import InputError
 from neuralq.files import write_atomically
 from neuralq.pipeline.fit import assess
-from neuralq.plants.environments import Gym
+from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.move_domain import MoveDomain

@@ -25,7 +25,8 @@ from neuralq.pipeline.fit import Entry, fit_each
 from neuralq.pipeline.result import Result
 from neuralq.pipeline.rounds import fit_in_rounds
 from neuralq.plants.builtin import Agents
-from neuralq.plants.environments import Gym, Simulated
+from neuralq.plants.environments import Simulated
+from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.runs.checkpoint import save

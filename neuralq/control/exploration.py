@@ -59,8 +59,8 @@ class Leash:
     def __init__(self, cost: Cost) -> None:
         self.cost, self.low, self.high = cost, math.inf, -math.inf
 
-    def __call__(self, x: np.ndarray, u: np.ndarray, sampled: float | None, age: np.ndarray) -> np.ndarray:
+    def __call__(self, x: np.ndarray, u: np.ndarray, sampled: np.ndarray | None, age: np.ndarray) -> np.ndarray:
         known = self.cost.problem.knows_cost
-        costs = self.cost(torch.tensor(x), torch.tensor(u).double()).numpy() if known else np.array([sampled])
+        costs = self.cost(torch.tensor(x), torch.tensor(u).double()).numpy() if known else np.asarray(sampled)
         self.low, self.high = costs[age < 3].min(initial=self.low), costs[age < 3].max(initial=self.high)
         return (age >= 5) & (costs > self.high + 2 * max(self.high - self.low, abs(self.high), abs(self.low)))

@@ -1,6 +1,7 @@
 """Scoring a controller in closed loop."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from neuralq.data.recording import Signals
 from neuralq.data.rows import Rows
 from neuralq.data.windows import Steps
 from neuralq.errors import InputError
-from neuralq.plants.environments import Environment, Gym, Simulated
+from neuralq.plants.environments import Environment, Simulated
+from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.plants.python_control import as_plant
 from neuralq.problem.input_set import InputSet
@@ -102,6 +104,11 @@ class Operator:
     measured: list[int] | slice
     setpoint: np.ndarray
 
+    @cached_property
+    def _idle(self) -> np.ndarray:
+        inputs = InputSet(self.domain.problem, self.domain.signals.inputs)
+        return np.clip(0, inputs.lower.numpy(), inputs.upper.numpy())
+
     def reset(self) -> None:
         if self.controller:
             self.controller.reset()
@@ -110,8 +117,7 @@ class Operator:
         if self.controller:
             u = self.controller(x[:, self.measured], setpoint=self.setpoint if self.setpoint.size else None)
         else:
-            inputs = InputSet(self.domain.problem, self.domain.signals.inputs)
-            u = np.tile(np.clip(0, inputs.lower.numpy(), inputs.upper.numpy()), (len(x), 1))
+            u = np.tile(self._idle, (len(x), 1))
         return np.concatenate([u, np.tile(self.domain.usual_disturbance.cpu().numpy(), (len(x), 1))], 1)
 
 

@@ -48,6 +48,8 @@ class Signals:
         return [*self.inputs, *self.disturbances]
 
     def __post_init__(self) -> None:
+        for key in ("states", "inputs", "disturbances"):  # so that equal names compare equal
+            object.__setattr__(self, key, list(getattr(self, key)))
         names = [*self.states, *self.driving]
         if not self.states or not self.inputs:
             raise InputError("A recording needs at least one measured signal and one input. Name them.")
@@ -106,6 +108,9 @@ class Recording:
         disturbances: Mapping[str, Any] | Sequence[str] = (),
         hold: bool = True,
         agents: bool = False,
+        rewards: Any = None,
+        costs: Any = None,
+        terminals: Any = None,
     ) -> "Recording":
         """A recording of NumPy arrays or tensors `x[T, n]` and `u[T, m]`, with a `time[T]` or a `period`.
 
@@ -113,8 +118,12 @@ class Recording:
         dimension counts agents on one clock instead, and each learns its own Q-function.
         Signals are called x1, x2, ... and u1, u2, ... (x or u if single) unless named. `disturbances` is a table
         of name to values `[T]`; or the names of the last columns of `u`.
+
+        `rewards[T]` or `costs[T]` are those of the step from each row, and serve where the problem has no cost.
+        `terminals[T]` is true where that step ends the process, so that nothing more is earned or paid.
         """
         check_source(time, period, states, outputs)
+        check_outcomes(rewards, costs, terminals, hold and not agents)
         several = not agents and (x.ndim == 3 if hasattr(x, "ndim") else np.ndim(x[0]) == 2)
         xs, us = ([_matrix(each) for each in (array if several else [array])] for array in (x, u))
         disturbances = [disturbances] if isinstance(disturbances, str) else disturbances
@@ -144,9 +153,44 @@ class Recording:
                     f"{wanted[0]}, {wanted[1]} and {wanted[2]}: a row for each time, a column for each signal."
                 )
         labels = np.repeat(np.arange(len(xs)), [len(each) for each in stamps])
-        block = Block(np.concatenate(stamps), np.concatenate(xs, -2), np.concatenate(us, -2), labels)
+
+        def column(values: Any, name: str, sign: int = 1) -> np.ndarray | None:
+            if values is None:
+                return None
+            parts = [_matrix(each) for each in (values if several else [values])]
+            if [each.shape for each in parts] != [(len(each), 1) for each in stamps]:
+                raise InputError(f"{name} needs one value for each row of x, that of the step from that row.")
+            return sign * np.concatenate(parts)[:, 0]
+
+        outcomes = column(costs, "costs") if rewards is None else column(rewards, "rewards", -1)
+        signal_columns = np.concatenate(stamps), np.concatenate(xs, -2), np.concatenate(us, -2)
+        block = Block(*signal_columns, labels, outcomes, column(terminals, "terminals"))
         notes: list[str] = []
         return cls(signals, [clean([block], "The arrays", notes)], notes=notes)
+
+    def __add__(self, other: "Recording") -> "Recording":
+        """The trajectories of both, which must be of the same signals."""
+        if not isinstance(other, Recording):
+            return NotImplemented
+        if (self.signals, self.agents, self.shared) != (other.signals, other.agents, other.shared):
+            raise InputError(f"One recording has {self.signals} and the other {other.signals}. Name them alike.")
+        if (self.signals.hold or self.signals.partial) and not math.isclose(self.period, other.period, rel_tol=0.01):
+            raise InputError(
+                f"One recording has a period of {self.period:.4g} and the other {other.period:.4g}. "
+                "A controller runs at one period: join those that share it."
+            )
+        mine, theirs = self.excerpt(), other.excerpt()
+        if (mine.costs is None) != (theirs.costs is None):
+            raise InputError("One recording has rewards or costs and the other has none. Give them to both or neither.")
+
+        def alike(rows: Rows) -> Rows:
+            lacks = rows.terminal is None and not (mine.terminal is None and theirs.terminal is None)
+            return replace(rows, terminal=torch.zeros_like(rows.starts)) if lacks else rows
+
+        parts = [map(alike, each.chunks()) for each in (self, other)]
+        joined = Recording(self.signals, parts, shared=self.shared)
+        joined.notes = self.notes + other.notes
+        return joined
 
     def __len__(self) -> int:
         return self._length
@@ -246,6 +290,13 @@ def check_source(time: Any, period: float | None, states: Any, outputs: Any) -> 
         raise InputError(f"The period is {period}. Give the positive time between rows.")
     if states is not None and outputs is not None:
         raise InputError("Give either states (the full state) or outputs (a part of it), and not both.")
+
+
+def check_outcomes(rewards: Any, costs: Any, terminals: Any, in_steps: bool) -> None:
+    if rewards is not None and costs is not None:
+        raise InputError("Give either rewards or costs, and not both.")
+    if not in_steps and any(each is not None for each in (rewards, costs, terminals)):
+        raise InputError("Rewards, costs and terminals belong to the steps of one plant, whose input is held.")
 
 
 def numbered(letter: str, count: int) -> list[str]:

@@ -67,7 +67,7 @@ class Campaign:
     def __post_init__(self) -> None:
         samples, self.seed = self.rounds.samples, self.method.seed
         count = self.rounds.count or min(max(samples // 200, 2), 10 if samples < 4000 else 20)
-        self.reserve = max(samples // 12, min(samples // 8, 100))
+        self.reserve = max(samples // 12, min(samples // 8, 100), min(samples // 4, 100 * self.environment.width - 100))
         # The first round, which is all random, is twice the size of the others.
         edges = [round((samples - self.reserve) * (i + 2) / (count + 1)) for i in range(count)]
         self.shares = [b - a for a, b in zip([0, *edges], edges, strict=False)]
@@ -77,7 +77,11 @@ class Campaign:
         self.collected: list[Rows] = []
         self.checkpoints: list[QFunction] = []
         self.sources: list[str] = []
-        self.spent = 0
+        self._recorded, self._unrecorded_before = 0, self.environment.unrecorded
+
+    @property
+    def spent(self) -> int:
+        return self._recorded + self.environment.unrecorded - self._unrecorded_before
 
     def recording(self) -> Recording:
         return Recording(self.environment.signals, [[rows] for rows in self.collected])
@@ -111,7 +115,7 @@ class Campaign:
 
     def choose(self) -> tuple[Candidate, Judge]:
         """The last checkpoint, unless one of a few before it does clearly better from the same starts; then checked."""
-        judge, left = examine(self.problem, self.recording()), self.rounds.samples - self.spent
+        judge, left = examine(self.problem, self.recording(), on_plant=True), self.rounds.samples - self.spent
         study = Study(judge, self.method, Reporter(), self.device)
 
         @cache
@@ -121,10 +125,11 @@ class Campaign:
 
         if study.rehearses and (self.method.rehearse or not checked(self.checkpoints[-1]).finding.passed):
             self._learn_afresh()
-        length = min(self.environment.episode_steps, max(self.length, left // 12), left // 2)
+        left //= (width := self.environment.width)
+        length = max(1, min(self.environment.episode_steps, max(self.length, left // 12), left // 2))
         # Doing nothing takes a share too.
         rivals = self._rivals()[: min(left // length - 1 if left < 6 * length else left // (3 * length), 4)]
-        episodes, seed = left // (length * (len(rivals) + 1)), self._starts(len(self.shares))
+        episodes, seed = width * (left // (length * (len(rivals) + 1))), self._starts(len(self.shares))
 
         def totals(actor: Actor) -> Tensor:
             rows = self._counted(self.environment.run(actor, episodes * length, length, seed, episodes))
@@ -194,7 +199,7 @@ class Campaign:
         if q is not None and self.method.pair(q)[1].is_gradual:
             q.domain.widen(data)
         else:
-            study = Study(judge := examine(self.problem, data), self.method, Reporter(), self.device)
+            study = Study(judge := examine(self.problem, data, on_plant=True), self.method, Reporter(), self.device)
             q = self.make_q(self.problem, data) if self.make_q else None
             if study.is_exact and judge.designer and judge.designer.soundest and q is None:
                 return study.adopt(judge.designer.soundest).q, "surrogate"
@@ -213,7 +218,7 @@ class Campaign:
         self.reporter("rounds", done, progress.q, progress.scalars, steps=100 if progress.state else 1)
 
     def _counted(self, rows: Rows) -> Rows:
-        self.spent += int((~rows.starts).sum())
+        self._recorded += int((~rows.starts).sum())
         return rows
 
     def _starts(self, number: int) -> int:

@@ -63,7 +63,7 @@ class MoveCampaign(Campaign):
         """Only a runaway is cut short: nothing says how far from its start a plant is meant to work."""
         size = 0.0
 
-        def stop(x: np.ndarray, u: np.ndarray, cost: float | None, age: np.ndarray) -> np.ndarray:
+        def stop(x: np.ndarray, u: np.ndarray, cost: np.ndarray | None, age: np.ndarray) -> np.ndarray:
             nonlocal size
             size = np.abs(x[age < 10]).max(initial=size)
             return np.abs(x).max(1) > 30 * size

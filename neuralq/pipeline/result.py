@@ -17,10 +17,7 @@ from neuralq.surrogates.chain import Chain
 from neuralq.surrogates.sums import steps_of
 from neuralq.surrogates.surrogate import Surrogate
 
-_UNCHECKED = (
-    "The closed loop could not be checked, because the cost is known only by samples and there is no plant to try "
-    "it on. Give the cost as a formula, or learn in rounds."
-)
+_UNCHECKED = "The closed loop could not be checked: too few samples were left for a trial on the plant. Allow more."
 
 
 @dataclass

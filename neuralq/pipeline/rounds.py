@@ -11,8 +11,10 @@ from neuralq.pipeline.candidates import MakeQ
 from neuralq.pipeline.fit import conclude, seeded
 from neuralq.pipeline.move_campaign import MoveCampaign
 from neuralq.pipeline.result import Result
-from neuralq.plants.environments import Environment, Gym, as_environment
+from neuralq.plants.environments import Environment, Simulated
+from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
+from neuralq.plants.python_control import as_plant
 from neuralq.problem.problem import Problem
 from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Callback, Reporter, State
@@ -40,7 +42,8 @@ def fit_in_rounds(
     and must beat doing nothing on the plant itself.
     """
     began = time.perf_counter()
-    environment = as_environment(environment)
+    if not isinstance(environment, Gym | Simulated):
+        environment = Simulated(as_plant(environment))
     if problem is None and not isinstance(environment, Gym):
         raise InputError("A plant has no rewards. Give a problem with a cost.")
     problem = environment.problem() if problem is None and isinstance(environment, Gym) else problem

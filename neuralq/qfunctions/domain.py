@@ -85,7 +85,10 @@ class Domain(nn.Module):
         problem.check_names(data.signals.states, data.signals.inputs)
         rows = data.excerpt()
         if not problem.knows_cost and rows.costs is None:
-            raise InputError("The problem has no cost. Give a formula or a function as cost, or give Q and R.")
+            raise InputError(
+                "The problem has no cost. Give a formula or a function as cost, or give Q and R; or give the "
+                "recording its rewards or costs."
+            )
         is_angle = torch.tensor([name in problem.angles for name in data.signals.states])
         if history is None and data.signals.partial and data.agents:
             history = choose_history(rows, is_angle)

@@ -76,8 +76,9 @@ def add_up(data: Recording, equations: Equations, width: int, settling: int, car
 
 
 def steps_of(rows: Rows, settling: int = 0) -> Tensor:
-    """The rows that have one after them, and `settling` before them."""
-    return ((rows.remaining() > 0) & (rows.ages() >= settling)).nonzero()[:, 0]
+    """The rows that have one after them, and `settling` before them. A terminal row's state may be unknown."""
+    steps = (rows.remaining() > 0) & (rows.ages() >= settling)
+    return (steps if rows.terminal is None else steps & ~rows.terminal.roll(-1)).nonzero()[:, 0]
 
 
 def typical_length(rows: Rows) -> int:

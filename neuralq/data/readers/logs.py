@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from neuralq.data.cleaning import Block, clean
 from neuralq.data.readers.columns import BadCell, are_dates, matches, nanoseconds, numbers
 from neuralq.data.readers.tables import Table, open_table
 from neuralq.data.readers.text import Column, Columns, name_columns
-from neuralq.data.recording import Recording, Signals, check_source
+from neuralq.data.recording import Recording, Signals, check_outcomes, check_source
 from neuralq.errors import InputError
 
 
@@ -28,6 +29,9 @@ def read_log(
     period: float | None = None,
     hold: bool = True,
     trajectory: Column | None = None,
+    rewards: Column | None = None,
+    costs: Column | None = None,
+    terminals: Column | None = None,
 ) -> Recording:
     """Read CSV, TSV, xlsx, Parquet, NPZ or MAT files. Each file is its own trajectory.
 
@@ -41,15 +45,33 @@ def read_log(
         period: in place of `time`, the time between rows.
         hold: a row's input was held until the next row. False: the rows sample a smooth input.
         trajectory: a column whose value changes where a new trajectory begins.
+        rewards, costs: a column of either, for the step from each row. It serves where the problem has no cost.
+        terminals: a column that is 1 or true where that step ends the process.
     """
     check_source(time, period, states, outputs)
+    check_outcomes(rewards, costs, terminals, hold)
     measured, driven = name_columns(states or outputs or [], "x"), name_columns(inputs, "u")
     upsets = name_columns(disturbances or [], "d")
     signals = Signals(list(measured), list(driven), hold, outputs is not None, list(upsets))
     columns = [*measured.values(), *driven.values(), *upsets.values()]
+    outcomes = {"costs": costs if rewards is None else rewards, "ends": terminals}
+    given = {name: column for name, column in outcomes.items() if column is not None}
+
+    def with_outcomes(block: Block) -> Block:
+        """They are read as further inputs."""
+        driving, found = np.hsplit(block.inputs, [len(signals.driving)])
+        named = dict(zip(given, found.T, strict=True))
+        if rewards is not None:
+            named["costs"] = -named["costs"]
+        return replace(block, inputs=driving, **named)
+
     notes: list[str] = []
     parts = (
-        clean(_blocks(path, columns, len(measured), time, period, trajectory), path.name, notes)
+        clean(
+            map(with_outcomes, _blocks(path, [*columns, *given.values()], len(measured), time, period, trajectory)),
+            path.name,
+            notes,
+        )
         for path in find_files(files)[ranks.rank() :: ranks.count()]
     )
     return Recording(signals, parts, notes=notes, shared=True)
