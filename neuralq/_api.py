@@ -6,7 +6,8 @@ from neuralq.data.readers.logs import read_log
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
 from neuralq.losses.filter import ResolventFilter
-from neuralq.losses.objectives import BellGalerkinLoss, BellLPLoss, BellmanLoss, GalerkinLoss
+from neuralq.losses.objectives import BellmanLoss, GalerkinLoss
+from neuralq.losses.programs import BellGalerkinLoss, BellLPLoss
 from neuralq.memory.history import History
 from neuralq.pipeline.campaign import Rounds
 from neuralq.pipeline.fit import assess, fit, fit_many
@@ -23,10 +24,10 @@ from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
 from neuralq.runs.checkpoint import load, load_surrogate, save
 from neuralq.runs.monitors import ProgressBar, TensorBoard
+from neuralq.solvers.datasets import WindowDataset, minibatches
 from neuralq.solvers.minibatch import Minibatch
 from neuralq.solvers.newton import Newton
 from neuralq.solvers.online import Online, OnlineLearner
-from neuralq.solvers.sampler import minibatches
 from neuralq.surrogates.surrogate import Surrogate
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "Sinusoids",
     "Surrogate",
     "TensorBoard",
+    "WindowDataset",
     "assess",
     "evaluate",
     "export_onnx",

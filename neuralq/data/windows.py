@@ -8,8 +8,8 @@ Held inputs use the exact sampled equation, with the cost by the trapezoid rule.
 Simpson's rule on pairs of steps, even or uneven. With β = γ only the two ends' values appear.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -32,9 +32,15 @@ class Windows:
     def __len__(self) -> int:
         return self.states.shape[-3]
 
-    def __getitem__(self, index: slice | Tensor) -> "Windows":
+    def __getitem__(self, index: int | slice | Tensor) -> "Windows":
         x, u, *rest = vars(self).values()
         return Windows(x[..., index, :, :], u[..., index, :, :], *(each[..., index, :] for each in rest))
+
+    @staticmethod
+    def collated(batch: Mapping[str, Tensor]) -> "Windows":
+        """From single windows that were stacked along a first dimension."""
+        x, u, *rest = (batch[each.name] for each in fields(Windows))
+        return Windows(x.movedim(0, -3), u.movedim(0, -3), *(each.movedim(0, -2) for each in rest))
 
     def to(self, *args: Any) -> "Windows":
         return Windows(*(each.to(*args) for each in vars(self).values()))

@@ -46,6 +46,7 @@ class Candidate:
     outcome: Outcome = field(default_factory=Outcome)
     finding: Finding = field(default_factory=Finding)
     bellman_error: float | None = None
+    settings: dict[str, str | float] = field(default_factory=dict)
 
 
 class Study:
@@ -156,7 +157,10 @@ class Study:
 
     def record(self, q: QFunction, source: str) -> Candidate:
         objective, solver = self.method.pair(q)
-        return Candidate(q, {"kind": q.kind, "loss": objective.loss, "solver": solver.name, "source": source})
+        method = {"kind": q.kind, "loss": objective.loss, "solver": solver.name, "source": source}
+        given = {**vars(objective), **vars(solver), "seed": self.method.seed}
+        settings = {name: _shown(each) for name, each in given.items() if each is not None}
+        return Candidate(q, method, settings=settings)
 
     def check(self, candidate: Candidate) -> None:
         q, (converged, left_out) = candidate.q, candidate.outcome
@@ -280,3 +284,7 @@ class Study:
                 f"The input of {int(agents.sum())} of the agents ({listed}) has too little effect to identify a "
                 "policy, so their gain is zero. Excite them more strongly."
             )
+
+
+def _shown(setting: object) -> str | float:
+    return setting if isinstance(setting, str | int | float) else getattr(setting, "__name__", type(setting).__name__)

@@ -18,7 +18,7 @@ from neuralq.pipeline.candidates import Candidate, MakeQ, Study
 from neuralq.pipeline.moves import study_for
 from neuralq.pipeline.result import Result
 from neuralq.problem.problem import Problem
-from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.base import QFunction, uncompiled
 from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Callback, Reporter, State
 from neuralq.solvers.solver import Solver, Task
@@ -106,7 +106,7 @@ class Entry:
         self, subject: QFunction | Problem, make_q: MakeQ | None, seed: int, callbacks: Sequence[Callback]
     ) -> None:
         self.problem = subject if isinstance(subject, Problem) else subject.problem
-        self.given = None if isinstance(subject, Problem) else subject
+        self.given = None if isinstance(subject, Problem) else uncompiled(subject)
         self.make_q, self.seed, self.callbacks = make_q, seed, callbacks
 
 
@@ -149,7 +149,7 @@ def conclude(
     candidate: Candidate, judge: Judge, reporter: Reporter, began: float, samples: int | None = None
 ) -> Result:
     result = Result.of(candidate.q, judge, Finding() if judge.objects else candidate.finding)
-    result.method, result.bellman_error = candidate.method, candidate.bellman_error
+    result.method, result.settings, result.bellman_error = candidate.method, candidate.settings, candidate.bellman_error
     result.samples, result.notes = samples or result.samples, result.notes + candidate.notes
     if candidate.reports is not None:
         candidate.reports.hand_on(candidate.q)
@@ -196,6 +196,4 @@ def _put_back(q: QFunction, original: QFunction) -> QFunction:
     learned = copy.deepcopy(q)
     q.to(original.domain.low.device).domain.steadying = original.domain.steadying
     q.load_state_dict(original.state_dict())
-    for module, before in zip(q.modules(), original.modules(), strict=True):
-        module.training = before.training
     return learned

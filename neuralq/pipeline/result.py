@@ -30,6 +30,7 @@ class Result:
         samples: the rows used; in rounds, every step taken.
         seconds: from data in hand to the verdict.
         method: its `kind`, `loss` and `solver`; and its `source`, which is "log", "surrogate" or "both".
+        settings: the seed, and those settings of the loss and the solver that are not left to the data.
         checks: each a `name`, an `outcome` ("passed", "failed" or "not run"), a `value` and a `limit`.
         margins: `peak_sensitivity`, `gain`, `phase` and `delay`, at the worst operating point.
         surrogate: the plant that was fitted to the log.
@@ -48,6 +49,7 @@ class Result:
     reasons: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     method: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str | float] = field(default_factory=dict, repr=False)
     checks: list[dict[str, Any]] = field(default_factory=list)
     margins: dict[str, float | None] = field(default_factory=dict)
     surrogate: Surrogate | Chain | None = field(default=None, repr=False)

@@ -86,6 +86,8 @@ class QFunction(nn.Module):
 
     def costate(self, x: Tensor) -> Tensor:
         """∇J(x), the costate of Pontryagin's Minimum Principle."""
+        if isinstance(x, Tensor) and torch.func.debug_unwrap(x) is not x:  # under vmap, jacrev and their like
+            return torch.func.grad(lambda state: self.value(state).sum())(x)
         differentiable = torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad
         with torch.inference_mode(False), torch.enable_grad():
             state = self._checked(x, self.names)
@@ -176,16 +178,6 @@ def _like(result: Tensor, given: Any) -> Tensor:
     return result.to(given.dtype) if isinstance(given, Tensor) and given.is_floating_point() else result
 
 
-def call_in_own_dtype(module: nn.Module, z: Tensor) -> Tensor:
-    """Run a user's module, which may expect one batch dimension and float32."""
-    floats = (each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point())
-    try:
-        out = module(z.reshape(-1, z.shape[-1]).to(next(floats, z).dtype))
-    except (RuntimeError, IndexError) as error:
-        raise InputError(
-            f"{type(module).__name__} failed on a tensor [rows, {z.shape[-1]}]: {error}. It is given the scaled "
-            "state with any history, and each angle as a sine and a cosine."
-        ) from error
-    if out.dim() != 2:
-        raise InputError(f"{type(module).__name__} returned shape {tuple(out.shape)}. Return [rows, features].")
-    return out.reshape(*z.shape[:-1], -1)
+def uncompiled(module: Any) -> Any:
+    """What `torch.compile` wrapped."""
+    return getattr(module, "_orig_mod", module)

@@ -14,8 +14,8 @@ from neuralq.data.regression import thin
 from neuralq.errors import InputError
 from neuralq.memory.scaling import farthest_points
 from neuralq.problem.formula import Formula
-from neuralq.qfunctions.base import call_in_own_dtype
 from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.own_module import call_own
 from neuralq.surrogates.riccati import quadratic_form
 
 _MOST_WHITENED = 600
@@ -343,7 +343,7 @@ class Custom(Basis):
         self.module = module
 
     def raw(self, x: Tensor, domain: Domain) -> Tensor:
-        return nn.functional.pad(call_in_own_dtype(self.module, domain.scaling(x)).to(x.dtype), (1, 0), value=1)
+        return nn.functional.pad(call_own(self.module, domain.scaling(x)).to(x.dtype), (1, 0), value=1)
 
     def parts(self, size: int) -> tuple[slice, slice, slice]:
         return slice(0, size), slice(0, size), slice(0, 1)

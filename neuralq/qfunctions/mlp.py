@@ -13,8 +13,9 @@ from neuralq.errors import InputError
 from neuralq.memory.history import History
 from neuralq.problem.minimiser import Dependence
 from neuralq.problem.problem import Problem
-from neuralq.qfunctions.base import QFunction, Terms, call_in_own_dtype
+from neuralq.qfunctions.base import QFunction, Terms
 from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.own_module import call_own
 
 
 class MLP(QFunction):
@@ -55,7 +56,7 @@ class MLP(QFunction):
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             self.trunk = _layers(z.shape[-1], self.layers or [], self.smooth) if trunk is None else trunk
-            sample = call_in_own_dtype(self.trunk, z)
+            sample = call_own(self.trunk, z)
             self.head = nn.Linear(sample.shape[-1], sum(self.sizes), dtype=sample.dtype)
             self.head.weight.mul_(0.1)
             self.head.bias.zero_()
@@ -66,7 +67,7 @@ class MLP(QFunction):
 
     def features(self, x: Tensor) -> Tensor:
         z = self.domain.scaling(x)
-        return call_in_own_dtype(self.trunk, z) if self.layers is None else self.trunk(z.to(self.head.weight.dtype))
+        return call_own(self.trunk, z) if self.layers is None else self.trunk(z.to(self.head.weight.dtype))
 
     def value_of(self, x: Tensor) -> Tensor:
         return self._value(self.head(self.features(x)))

@@ -74,12 +74,18 @@ def rebuild(
         adopt_buffers(q.basis, "basis.", tensors)
         q.lay_out()
     try:
-        q.load_state_dict(tensors, assign=True)
+        names = {_plain(name): name for name in q.state_dict()}
+        q.load_state_dict({names.get(_plain(name), name): each for name, each in tensors.items()}, assign=True)
     except RuntimeError as error:
         if not is_custom:
             raise
         raise InputError(f"The module passed does not match the one that was saved. {error}") from None
-    return q.eval()
+    return q
+
+
+def _plain(name: str) -> str:
+    """A tensor's name, whether or not its module was compiled."""
+    return name.replace("_orig_mod.", "")
 
 
 def _domain(description: dict[str, Any], cost: Callable[..., Tensor] | None) -> Domain:

@@ -16,7 +16,7 @@ from neuralq.data.recording import Signals
 from neuralq.errors import InputError
 from neuralq.files import write_atomically
 from neuralq.qfunctions import packing
-from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.base import QFunction, uncompiled
 from neuralq.solvers.progress import prefixed, under
 from neuralq.surrogates.chain import Chain
 from neuralq.surrogates.surrogate import Surrogate
@@ -27,6 +27,7 @@ _SURROGATES: dict[str, type[Surrogate | Chain]] = {"Surrogate": Surrogate, "Chai
 
 def save(q: QFunction | Surrogate | Chain, path: str | PathLike[str]) -> None:
     """Save a Q-function with its cost, limits, scaling and names; or a surrogate. The write is atomic."""
+    q = uncompiled(q)
     if isinstance(q, Surrogate | Chain):
         write(Path(path), "surrogate", {"name": type(q).__name__, **q.describe()}, q.state_dict())
     elif isinstance(q, QFunction):

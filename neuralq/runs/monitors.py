@@ -1,8 +1,9 @@
 """Callbacks that show how learning goes: a progress bar and TensorBoard."""
 
-import copy
+import itertools
 import math
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import rich.progress
@@ -45,10 +46,13 @@ class ProgressBar:
 class TensorBoard:
     """Writes events under `folder`. With a `plant`, the closed-loop cost is among them.
 
-    Events already there after `last_step` are hidden, so that a resumed run shows one curve.
+    A folder that holds events already gets a subfolder for each further fit: fit2, fit3 and so on. To go on with
+    the run that is there, give `last_step`. Its events after that step are hidden, so that it shows one curve.
     """
 
-    def __init__(self, folder: str | PathLike[str], *, plant: Plant | None = None, last_step: int = 0) -> None:
+    def __init__(
+        self, folder: str | PathLike[str], *, plant: Plant | None = None, last_step: int | None = None
+    ) -> None:
         self.folder, self.plant, self.last_step = folder, plant, last_step
         self._writer: SummaryWriter | None = None
         self._last = ("", -1.0)
@@ -57,7 +61,9 @@ class TensorBoard:
     def writer(self) -> "SummaryWriter":
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = self._writer or SummaryWriter(str(self.folder), purge_step=self.last_step + 1)
+        if self._writer is None and self.last_step is None:
+            self._writer = SummaryWriter(str(_unused(Path(self.folder))), purge_step=1)
+        self._writer = self._writer or SummaryWriter(str(self.folder), purge_step=(self.last_step or 0) + 1)
         return self._writer
 
     def __call__(self, progress: Progress) -> None:
@@ -67,20 +73,21 @@ class TensorBoard:
             return progress.stage != self._last[0] or int(progress.done * times) > int(self._last[1] * times)
 
         if progress.q.is_finite() and progress.data and due(50 if isinstance(progress.q, LinearQ) else 20):
-            # A copy, so that a module with dropout or running statistics trains as if unobserved.
-            q = copy.deepcopy(progress.q).eval()
+            q = progress.q
             scalars |= _weights(q) | {"bellman/held_out": held_out_error(q, progress.data)}
             if self.plant and due(5):
                 scalars["closed_loop/cost"] = _closed_loop_cost(q, self.plant)
             if progress.result or (due(2) and progress.done >= 0.5 and progress.state):
                 self._draw(q, progress.data, progress.step)
-        if progress.result:
-            scalars |= self._conclude(progress)
+        if not progress.result:
+            scalars[f"stage/{progress.stage}"] = progress.done
         for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, progress.step)
         self._last = (progress.stage, progress.done)
         if progress.result:
+            self._conclude(progress)
             self.close()
+            self.last_step = None
 
     def flush(self) -> None:
         if self._writer:
@@ -100,12 +107,21 @@ class TensorBoard:
         image = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).reshape(size[1], size[0], 4)
         self.writer.add_image("value_and_policy", image[..., :3], step, dataformats="HWC")
 
-    def _conclude(self, progress: Progress) -> dict[str, float]:
+    def _conclude(self, progress: Progress) -> None:
         result = progress.result
         assert result is not None
         self.writer.add_text("verdict", "\n\n".join([result.verdict, *result.reasons, *result.notes]), progress.step)
         names = ["bellman_error", "predicted_cost", "logged_cost", "policy_spread", "seconds"]
-        return {f"result/{name}": value for name in names if (value := getattr(result, name)) is not None}
+        figures = {f"result/{name}": value for name in names if (value := getattr(result, name)) is not None}
+        facts = {"discount": result.q.problem.discount, "samples": result.samples, "verdict": result.verdict}
+        self.flush()  # the hparams begin a file of their own, and TensorBoard never reads back in an earlier one
+        settings = {**result.method, **result.settings, **facts}
+        self.writer.add_hparams(settings, figures, run_name=".", global_step=progress.step)
+
+
+def _unused(folder: Path) -> Path:
+    folders = itertools.chain([folder], (folder / f"fit{number}" for number in itertools.count(2)))
+    return next(each for each in folders if not any(each.glob("events.out.tfevents.*")))
 
 
 def _weights(q: QFunction) -> dict[str, float]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from neuralq.losses.objectives import objective_rate
+from neuralq.losses.programs import objective_rate
 from neuralq.solvers.fixed_point import FixedPoint, Report
 from neuralq.solvers.moments import Moments
 

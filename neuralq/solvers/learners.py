@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from neuralq.data.windows import Windows
-from neuralq.losses.objectives import GalerkinLoss, Loss
+from neuralq.losses.objectives import Loss
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
+from neuralq.qfunctions.own_module import training
 
 
 class Single:
@@ -16,8 +17,12 @@ class Single:
         self.loss = loss
         self.parameters: list[Tensor] = [each for each in loss.q.parameters() if each.requires_grad]
 
-    def terms(self, windows: Windows) -> dict[str, Tensor]:
-        return self.loss.terms(windows)
+    def terms(self, windows: Windows, trains: bool) -> dict[str, Tensor]:
+        with training(trains):
+            return self.loss.evaluate(windows)
+
+    def follow(self, updates: int) -> None:
+        self.loss.follow(updates)
 
     def tensors(self) -> dict[str, Tensor]:
         """All that training changes."""
@@ -31,7 +36,7 @@ class Population:
     """Losses that differ only in their tensors, which gain a leading dimension under `torch.vmap`."""
 
     def __init__(self, losses: Sequence[Loss]) -> None:
-        self.losses, self.first = losses, _Terms(losses[0].eval())
+        self.losses, self.first = losses, _Terms(losses[0])
         members = [dict(_Terms(loss).named_parameters()) for loss in losses]
         self.stacked = {
             name: torch.stack([member[name].detach() for member in members]).requires_grad_(value.requires_grad)
@@ -45,18 +50,20 @@ class Population:
         }
         self.parameters = [each for each in self.stacked.values() if each.requires_grad]
 
-    def terms(self, windows: Windows) -> dict[str, Tensor]:
-        if isinstance(loss := self.losses[0], GalerkinLoss):
-            with torch.no_grad():
-                names = [name for name in self.stacked if name.startswith("loss.target.")]
-                followed = [self.stacked[name.replace(".target.", ".q.", 1)] for name in names]
-                torch._foreach_lerp_([self.stacked[name] for name in names], followed, loss.tracking)
+    @torch.no_grad()
+    def follow(self, updates: int) -> None:
+        if (loss := self.losses[0]).target is not None:
+            names = [name for name in self.stacked if name.startswith("loss.target.")]
+            followed = [self.stacked[name.replace(".target.", ".q.", 1)] for name in names]
+            torch._foreach_lerp_([self.stacked[name] for name in names], followed, loss.share(updates))
 
+    def terms(self, windows: Windows, trains: bool) -> dict[str, Tensor]:
         def member(tensors: dict[str, Tensor], costs: Tensor) -> dict[str, Tensor]:
             own = Windows(**vars(windows) | {"costs": costs})
             return torch.func.functional_call(self.first, tensors, (own,), tie_weights=False)
 
-        return torch.vmap(member, randomness="different")(self.stacked | self.constants, windows.costs)
+        with training(trains):
+            return torch.vmap(member, randomness="different")(self.stacked | self.constants, windows.costs)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value.detach() for name, value in self.stacked.items()}
@@ -74,7 +81,7 @@ class _Terms(nn.Module):
         self.loss = loss
 
     def forward(self, windows: Windows) -> dict[str, Tensor]:
-        return self.loss.terms(windows)
+        return self.loss.evaluate(windows)
 
 
 def are_alike(qs: Sequence[QFunction]) -> bool:
@@ -86,5 +93,7 @@ def are_alike(qs: Sequence[QFunction]) -> bool:
             problem |= dict.fromkeys(["cost", "Q", "R"])
         return q.describe(), domain | {"problem": problem}, [each.shape for each in q.state_dict().values()]
 
+    if any(not q.is_fixed_basis and (module := q.own_module()) is not None and list(module.buffers()) for q in qs):
+        return False  # vmap cannot keep running statistics
     first, memory = shape(qs[0]), qs[0].domain.memory  # the windows hold one memory's states
     return len(qs) > 1 and all(shape(q) == first and q.domain.memory.is_like(memory) for q in qs)

@@ -1,8 +1,7 @@
 """Shuffled minibatches of windows, from a recording of any length."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -85,11 +84,3 @@ def window_shape(q: QFunction, beta: float | None = None) -> tuple[int, int]:
         return window_length(q, beta), 1
     stride = max(1, int(domain.pace / 6))
     return (6 if beta is None else math.ceil(window_length(q, beta) / stride)), stride
-
-
-def minibatches(
-    q: QFunction, data: Recording, size: int | None = None, *, beta: float | None = None, seed: int = 0
-) -> Iterator[Windows]:
-    """Endless shuffled minibatches for a training loop of your own."""
-    sampler = Sampler([q], data, size, beta=beta, seed=seed, hold_out=False)
-    return (sampler[step] for step in itertools.count())
