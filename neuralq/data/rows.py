@@ -55,6 +55,10 @@ class Rows:
         place = torch.arange(len(self), device=self.time.device)
         return place - torch.where(self.starts, place, 0).cummax(0).values
 
+    @property
+    def has_endings(self) -> bool:
+        return self.terminal is not None and bool(self.terminal.any())
+
     def remaining(self) -> Tensor:
         """How many rows of its own trajectory follow each row here."""
         return replace(self, starts=self.starts.roll(-1).flip(0)).ages().flip(0)

@@ -4,6 +4,7 @@ Each is a function of the one residual δ, measured in units of the cost's typic
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +39,12 @@ class Loss(nn.Module):
         """The loss's terms by name, for a minibatch or for what a `DataLoader` makes of a `WindowDataset`."""
         if self.training and self.target is not None:
             self.follow(self._updates.since_last(self.q))
-        with training(self.training):
+        with self.mode(self.training):
             return self.evaluate(windows if isinstance(windows, Windows) else Windows.collated(windows))
+
+    def mode(self, trains: bool) -> AbstractContextManager[None]:
+        """For a user's module. Dropout rests where there is no target: its variance would be minimised along with δ."""
+        return training(trains, dropout=self.target is not None)
 
     def evaluate(self, windows: Windows) -> dict[str, Tensor]:
         """The terms, as a function of the weights, the target and the windows alone."""

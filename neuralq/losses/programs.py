@@ -12,7 +12,7 @@ from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.own_module import training
 
 _KAPPA = 1e5
-_OBJECTIVE = 0.6  # beside the unsquared penalty. Below 1 that is exact; above a half, J errs on the cautious side.
+_OBJECTIVE = 0.5  # its weight beside the unsquared penalty. Any below 1 is exact, and a half lets even noise cancel.
 
 
 class BellLPLoss(Loss):

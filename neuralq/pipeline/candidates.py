@@ -101,7 +101,7 @@ class Study:
             self.try_given(q, thorough=False)
         if main.is_fixed_basis or not self.method.is_usual:
             self.try_given(main, thorough=True)
-        if self.method.is_usual and self.method.solver is None and main.sinking is not None:
+        if self.method.is_usual and self.method.solver is None and main.is_flexible:
             network = MLP(copy.deepcopy(main.domain).cpu(), seed=self.method.seed) if main.is_fixed_basis else main
             if self._could_do_better(network):
                 self.try_given(network, thorough=True)

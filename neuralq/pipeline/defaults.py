@@ -55,7 +55,7 @@ def _samples_are_quadratic(judge: Judge) -> bool:
     """In the measured state and the input together. A cost known by samples must not end episodes either."""
     domain = judge.domain
     steps = domain.excerpt(judge.data)
-    if steps.rows.terminal is not None and steps.rows.terminal.any():
+    if steps.rows.has_endings:
         return False
     picks = steps.firsts[thin(len(steps.firsts), 4096)]
     x, u, cost = steps.rows.states[picks], steps.rows.inputs[picks], steps.rates[picks]

@@ -37,7 +37,7 @@ class QFunction(nn.Module):
         is_solved: whether its weights come from the surrogate, and cannot be trained.
         tied: whether J is min H / λ, with no weights of its own.
         learning_rate, least_steps: what minibatches need of it; the latter where no limit hides an error.
-        sinking: as for a basis.
+        is_flexible: as for a basis.
         is_rough: whether it cannot be right everywhere, so that its residual is best taken relative to J.
     """
 
@@ -45,7 +45,7 @@ class QFunction(nn.Module):
     is_solved = False
     tied = False
     learning_rate, least_steps = 1e-2, 4000
-    sinking: float | None = 0.0
+    is_flexible = True
     is_rough = False
 
     def __init__(
@@ -148,8 +148,8 @@ class QFunction(nn.Module):
         """The functions of the state in which H is linear."""
         raise NotImplementedError
 
-    def shift_value(self, amount: Tensor) -> None:
-        """Add a constant to J, which leaves the policy as it is."""
+    def shift_value(self, amount: Tensor, factor: Tensor | float = 1.0) -> None:
+        """Turn J into factor·J + amount, and leave the policy as it is."""
         raise NotImplementedError
 
     def imitate(self, teacher: "QFunction", x: Tensor) -> bool:

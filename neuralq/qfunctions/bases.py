@@ -30,13 +30,13 @@ class Basis(nn.Module):
     Attributes:
         scaled: whether it sees the scaled state and input, and its weights are of order one.
         is_quadratic: whether it holds a linear plant's Q-function exactly, and nothing more.
-        sinking: the share of logged states at which a flexible J may lie below its floor; None if it is not flexible.
+        is_flexible: whether it can follow a kinked J, and so lets J sink while it learns.
     """
 
     mixing: Tensor
     scaled = True
     is_quadratic = False
-    sinking: float | None = None
+    is_flexible = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -226,7 +226,7 @@ class RBF(Basis):
 
     centres: Tensor
     roughness: Tensor
-    sinking = 0.03  # a spline rings beside a kink, so its very least values say little about its level
+    is_flexible = True
     _WIDTH = 2.0  # in standard deviations of the data
 
     def __init__(self, size: int | None = None) -> None:

@@ -227,7 +227,7 @@ class Domain(nn.Module):
             least = torch.minimum(least, trapezoid * self._goal_cost())
         elif least > 0:  # cheaper states may lie unseen, but a cost that keeps its sign is taken to go on so
             least = torch.zeros_like(least)
-        if steps.rows.terminal is not None and steps.rows.terminal.any():
+        if steps.rows.has_endings:
             least, most = least.clamp(max=0), most.clamp(min=0)
         if not self.problem.discount:
             self.floor, self.ceiling = torch.zeros_like(least), torch.full_like(least, math.inf)
@@ -279,7 +279,7 @@ class Domain(nn.Module):
                 f"{float(self._goal_cost()):.4g}. Give a discount."
             )
         horizon = 1 / max(self.problem.discount, self.rate / 4)
-        if self.problem.discount and rows.terminal is not None and rows.terminal.any():
+        if self.problem.discount and rows.has_endings:
             # Ending an episode then matters as much as any cost does.
             self.cost_scale = self.cost_scale.maximum(rates.mean().abs() / (3 * self.problem.discount * horizon))
         self.value_scale = self.cost_scale * horizon

@@ -48,7 +48,7 @@ class LinearQ(QFunction):
         basis = Polynomial(2) if basis is None else basis if isinstance(basis, Basis) else Custom(basis)
         super().__init__(problem, data, history, scale_inputs=basis.scaled)
         self.basis, self.tied = basis, tied
-        self.is_quadratic, self.sinking = basis.is_quadratic, basis.sinking
+        self.is_quadratic, self.is_flexible = basis.is_quadratic, basis.is_flexible
         self.value_weights, self.theta = nn.Parameter(torch.zeros(0)), nn.Parameter(torch.zeros(0))
         if data is not None:
             x = self.domain.excerpt(data).rows.states.flatten(0, -2)
@@ -222,8 +222,9 @@ class LinearQ(QFunction):
         return True
 
     @torch.no_grad()
-    def shift_value(self, amount: Tensor) -> None:
+    def shift_value(self, amount: Tensor, factor: Tensor | float = 1.0) -> None:
         if not self.tied:
+            self.value_weights.mul_(torch.as_tensor(factor).to(self.theta)[..., None])
             constant = self.features(self.domain.scaling.centre[None])[0, 0]
             self.value_weights[..., 0] += amount / (self.units[0] * constant)
 

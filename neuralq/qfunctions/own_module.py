@@ -10,28 +10,28 @@ from torch.overrides import TorchFunctionMode
 
 from neuralq.errors import InputError
 
-_IN_LOSS = ContextVar("in_loss", default=False)
+_MODE = ContextVar("mode", default=(False, False))
 
 
 @contextmanager
-def training(mode: bool) -> Iterator[None]:
+def training(mode: bool, dropout: bool = True) -> Iterator[None]:
     """Lets dropout and running statistics work, in those parts that the user neither froze nor put in `eval()`."""
-    token = _IN_LOSS.set(mode)
+    token = _MODE.set((mode, dropout))
     try:
         yield
     finally:
-        _IN_LOSS.reset(token)
+        _MODE.reset(token)
 
 
 def call_own(module: nn.Module, z: Tensor) -> Tensor:
     """The module may expect one batch dimension and float32. In a loss, z is `[windows, rows, n]`."""
     floats = (each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point())
-    in_loss = _IN_LOSS.get()
+    in_loss, dropout = _MODE.get()
     paused = [each for each in (_frozen(module) if in_loss else module.modules()) if each.training]
     for each in paused:
         each.training = False
     try:
-        with _SharedDropout(z.shape[-2]) if in_loss else nullcontext():
+        with _SharedDropout(z.shape[-2], dropout) if in_loss else nullcontext():
             out = module(z.reshape(-1, z.shape[-1]).to(next(floats, z).dtype))
     except (RuntimeError, IndexError) as error:
         raise InputError(
@@ -56,11 +56,13 @@ def _frozen(module: nn.Module) -> list[nn.Module]:
 class _SharedDropout(TorchFunctionMode):
     """One mask for all the rows of a window. Otherwise the change of mask would pass for the change of J."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, works: bool) -> None:
         super().__init__()
-        self.rows = rows
+        self.rows, self.works = rows, works
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.dropout and not self.works:
+            return args[0]
         if function is not nn.functional.dropout or len(args[0]) % self.rows:
             return function(*args, **kwargs or {})
         windows = args[0].unflatten(0, (-1, self.rows))

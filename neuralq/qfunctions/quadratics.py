@@ -23,7 +23,7 @@ class Quadratics(QFunction):
     slopes: Tensor
     curvatures: Tensor
     is_quadratic = is_solved = True
-    sinking = None
+    is_flexible = False
 
     def __init__(self, domain: MoveDomain, plan: Plan | None = None) -> None:
         super().__init__(domain, None, None)

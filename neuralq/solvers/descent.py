@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from neuralq.data import ranks
 from neuralq.data.windows import Windows
 from neuralq.errors import InputError
-from neuralq.solvers.cuda_graph import graphed
+from neuralq.solvers.cuda_graph import Step, graphed
 from neuralq.solvers.learners import Population, Single
 from neuralq.solvers.progress import State, prefixed, under
 
@@ -28,19 +29,25 @@ class Descent:
     def __init__(
         self, learner: Single | Population, kind: MakeOptimizer, schedule: MakeScheduler | None, rate: float, steps: int
     ) -> None:
-        self.learner, self.steps, self.taken, self.trains = learner, steps, 0, True
+        self.learner, self.steps, self.taken = learner, steps, 0
         self.optimizer = make_optimizer(kind, learner.parameters, rate)
         self.searches = isinstance(self.optimizer, LBFGS)
         self.peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scheduler = schedule(self.optimizer) if schedule else None
-        capturable = learner.parameters[0].is_cuda and ranks.count() == 1 and self.optimizer.defaults.get("capturable")
-        self.update = graphed(self._update) if capturable else self._update
+        self.captures = (
+            learner.parameters[0].is_cuda and ranks.count() == 1 and self.optimizer.defaults.get("capturable")
+        )
+        self._graphs: dict[bool, Step] = {}
 
-    def step(self, windows: Windows) -> dict[str, Tensor]:
+    def step(self, windows: Windows, trains: bool) -> dict[str, Tensor]:
+        """`trains` is the mode of a user's module."""
+        update: Step = partial(self._update, trains)
+        if self.captures:
+            update = self._graphs[trains] = self._graphs.get(trains) or graphed(update)
         if self.scheduler is None and not self.searches:
             self._set_rates([peak * _one_cycle((self.taken + 0.5) / self.steps) for peak in self.peaks])
         self.rate = self.optimizer.param_groups[0]["lr"]
-        terms, self.taken = self.update(windows), self.taken + 1
+        terms, self.taken = update(windows), self.taken + 1
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(float(ranks.add_up(torch.stack(list(terms.values())).sum())))
         elif self.scheduler:
@@ -87,12 +94,12 @@ class Descent:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
-    def _update(self, windows: Windows) -> dict[str, Tensor]:
+    def _update(self, trains: bool, windows: Windows) -> dict[str, Tensor]:
         evaluations: list[dict[str, Tensor]] = []
 
         @torch.enable_grad()
         def closure() -> Tensor:
-            loss, terms = self._differentiate(windows)
+            loss, terms = self._differentiate(windows, trains)
             evaluations.append(terms)
             return loss
 
@@ -105,9 +112,9 @@ class Descent:
         self.learner.follow(len(evaluations))
         return evaluations[0]
 
-    def _differentiate(self, windows: Windows) -> tuple[Tensor, dict[str, Tensor]]:
+    def _differentiate(self, windows: Windows, trains: bool) -> tuple[Tensor, dict[str, Tensor]]:
         share = windows[ranks.rank() :: ranks.count()] if ranks.count() > 1 else windows
-        terms = self.learner.terms(share, self.trains)
+        terms = self.learner.terms(share, trains)
         first, *others = terms.values()
         loss = sum(others, start=first)
         loss = loss.sum() if loss.dim() else loss

@@ -9,7 +9,6 @@ from neuralq.data.windows import Windows
 from neuralq.losses.objectives import Loss
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
-from neuralq.qfunctions.own_module import training
 
 
 class Single:
@@ -18,7 +17,7 @@ class Single:
         self.parameters: list[Tensor] = [each for each in loss.q.parameters() if each.requires_grad]
 
     def terms(self, windows: Windows, trains: bool) -> dict[str, Tensor]:
-        with training(trains):
+        with self.loss.mode(trains):
             return self.loss.evaluate(windows)
 
     def follow(self, updates: int) -> None:
@@ -62,7 +61,7 @@ class Population:
             own = Windows(**vars(windows) | {"costs": costs})
             return torch.func.functional_call(self.first, tensors, (own,), tie_weights=False)
 
-        with training(trains):
+        with self.losses[0].mode(trains):
             return torch.vmap(member, randomness="different")(self.stacked | self.constants, windows.costs)
 
     def tensors(self) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""The constant in J. It leaves the policy alone, and descent is slow to find it."""
+"""The level of J. It leaves the policy alone, and descent is slow to find it."""
 
 import torch
 from torch import Tensor
@@ -25,9 +25,8 @@ def anchor(q: QFunction, data: Recording) -> None:
     """
     domain = q.domain
     if domain.problem.discount:
-        if q.sinking is not None:
-            least = q.value_of(sample_states(q, data, 1024)).quantile(q.sinking, -1)
-            q.shift_value((domain.floor - least).clamp(min=0))
+        if q.is_flexible:
+            _lift(q, data)
         return
     if domain.problem.knows_cost and not domain.agents:
         x = sample_states(q, data)
@@ -45,6 +44,19 @@ def anchor(q: QFunction, data: Recording) -> None:
         q.shift_value(-q.value_of(domain.anchor[None])[..., 0])
 
 
+def _lift(q: QFunction, data: Recording) -> None:
+    """J sinks at the goal, and elsewhere by that much, discounted over the time to get there.
+
+    So the lift fades as J rises, and is gone at the cost of never arriving: the log's own, or that of an ending.
+    """
+    domain, steps = q.domain, q.domain.excerpt(data)
+    least = q.value_of(sample_states(q, data, 1024)).amin(-1).minimum(domain.floor)
+    logged = (steps.rates[..., steps.firsts].mean() / domain.problem.discount).to(least)
+    never = (domain.ceiling if steps.rows.has_endings else logged).maximum(domain.floor + domain.value_scale)
+    factor = (never - domain.floor) / (never - least)
+    q.shift_value(domain.floor - factor * least, factor)
+
+
 def settle(q: QFunction, data: Recording, objective: Objective) -> None:
     """Finish a descent by setting J's constant."""
     if objective.loss == "galerkin":
@@ -56,7 +68,7 @@ def settle(q: QFunction, data: Recording, objective: Objective) -> None:
 def _centre_residual(q: QFunction, data: Recording) -> None:
     """With a discount, shift J so that the residual's mean is zero, as (39) asks of the constant feature."""
     steps = q.domain.excerpt(data)
-    if q.problem.discount and (steps.rows.terminal is None or not steps.rows.terminal.any()):
+    if q.problem.discount and not steps.rows.has_endings:
         length = window_length(q)
         windows = steps.windows(steps.firsts[thin(len(steps.firsts), 65_536 // length)], length)
         q.shift_value(-residual(q, windows).mean(-1) / windows.value_weights.sum(-1).mean())

@@ -121,7 +121,9 @@ class Minibatch(Solver):
         if resume and steps.start < done:
             descent.load(resume, done - steps.start)
         for step in range(max(done, steps.start), steps.stop):
-            terms, count = descent.step(sampler[step]), (step - steps.start) % every + 1
+            # The policy will act with no dropout and on running statistics, so the last steps learn that way.
+            trains = step < total * 2 // 3 and not descent.searches
+            terms, count = descent.step(sampler[step], trains), (step - steps.start) % every + 1
             if any(reporters) and (count == every or step + 1 == steps.stop):
                 learner.write_back()
                 state = partial(_state, descent, step + 1)

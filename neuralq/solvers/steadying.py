@@ -26,7 +26,7 @@ def unsteady(q: QFunction) -> None:
 def steady(q: QFunction, data: Recording) -> None:
     domain = q.domain
     if (
-        q.sinking is None
+        not q.is_flexible
         or q.tied
         or not domain.learns_curvature
         or domain.inputs.finite
