@@ -15,9 +15,12 @@ ROOT = Path(__file__).parents[1]
 OUT = ROOT / "runs/paper"
 
 
-def learn(name):
-    """The plant, the recording, the result, and the times and gains along the way."""
+def learn(name, **changes):
+    """The plant, the recording, the result, and the times and gains along the way. `changes` are by section."""
     config = read_config(ROOT / f"configs/{name}.toml")
+    config = config.model_copy(
+        update={key: getattr(config, key).model_copy(update=new) for key, new in changes.items()}
+    )
     plant = build.environment(config)
     (problem,) = build.problems(config, plant)
     data, times, gains = build.recording(config, plant, problem, "cpu"), [], []
@@ -46,16 +49,21 @@ def figure_for_example_a(name):
 
 
 def figure_for_example_b():
-    figure = Figure(figsize=(10, 5), layout="constrained")
-    for (left, right), name in zip(figure.subplots(2, 2), ["paper_b", "paper_b_pulses"], strict=True):
-        plant, data, result, times, gains = learn(name)
-        rows, problem = data.excerpt()[:1500], result.q.problem
+    figure = Figure(figsize=(13, 5), layout="constrained")
+    slowly = {"plant": {"period": 0.1, "duration": 4000.0, "samples": 40_000}, "train": {"gain": "scalar"}}
+    for (left, *others), name in zip(figure.subplots(2, 3), ["paper_b", "paper_b_pulses"], strict=True):
+        for axes, gain, changes in zip(others, ["matrix", "scalar"], [{}, slowly], strict=True):
+            plant, data, result, times, gains = learn(name, **changes)
+            exact = reference.riccati(plant.A, plant.B, result.q.problem.Q, result.q.problem.R, 0.1)[0]
+            error = np.linalg.norm(result.gain - exact) / np.linalg.norm(exact)
+            axes.plot(times, gains[:, 0], label=["$F_1$", "$F_2$"])
+            axes.hlines(exact[0], 0, times[-1], "k", "--")
+            axes.set(xlabel="time", ylabel="gain", ylim=(0, 1), title=f"{gain} gain: error {error:.2%}")
+            axes.legend()
+            print(f"{name}, {gain} gain: error {error:.2%} at time {times[-1]:.0f}")
+        rows = data.excerpt()[:600]
         left.plot(rows.time, rows.inputs)
         left.set(xlabel="time", ylabel="input")
-        right.plot(times, gains[:, 0], label=["$F_1$", "$F_2$"])
-        right.hlines(reference.riccati(plant.A, plant.B, problem.Q, problem.R, 0.1)[0][0], 0, times[-1], "k", "--")
-        right.set(xlabel="time", ylabel="gain")
-        right.legend()
     return figure
 
 

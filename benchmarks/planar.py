@@ -3,6 +3,7 @@
 import math
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch.nn.functional import grid_sample
 
@@ -34,10 +35,9 @@ class Planar:
         return self.period * (self.rate(*x.unbind(-1), u) + self.fade * self.rate(*after.unbind(-1), u)) / 2
 
     def log(self, seed, episodes=200, steps=40):
-        random = torch.Generator().manual_seed(seed)
+        random = np.random.default_rng(seed)
         x = [self._starts(episodes, 5 / 8, random)]
-        low, high = self.probe
-        u = low + (high - low) * torch.rand(episodes, steps + 1, generator=random, dtype=torch.float64)
+        u = torch.from_numpy(random.uniform(*self.probe, (steps + 1, episodes)).T)
         for k in range(steps):
             x.append(self.step(x[-1], u[:, k]))
         return nq.Recording.from_arrays(torch.stack(x, 1), u[..., None], period=self.period)
@@ -45,7 +45,7 @@ class Planar:
     @torch.no_grad()
     def cost(self, policy):
         """The mean discounted cost of 300 steps from 100 fixed starts."""
-        x, total = self._starts(100, 1 / 2, torch.Generator().manual_seed(7)), 0
+        x, total = self._starts(100, 1 / 2, np.random.default_rng(0)), 0
         for k in range(300):
             u = torch.as_tensor(policy(x)).double().flatten()
             after = (
@@ -71,7 +71,7 @@ class Planar:
         return self.cost(lambda x: self._best(value, x))
 
     def _starts(self, count, share, random):
-        return self.middle + share * self.reach * (2 * torch.rand(count, 2, generator=random, dtype=torch.float64) - 1)
+        return self.middle + share * self.reach * torch.from_numpy(random.uniform(-1, 1, (count, 2)))
 
     def _at(self, table, x):
         places = ((x - self.middle) / self.reach).flip(-1).view(1, 1, -1, 2)

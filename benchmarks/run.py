@@ -14,6 +14,7 @@ os.environ |= {
 }
 
 import exact  # noqa: E402
+import losses  # noqa: E402
 import recordings  # noqa: E402
 import safety  # noqa: E402
 import speed  # noqa: E402
@@ -27,6 +28,10 @@ PARTS = {
     "cart-pole": versus.cart_pole,
     "larger": versus.larger,
     "exact": exact.run,
+    "losses": losses.run,
+    "bases": losses.bases,
+    "trunks": losses.trunks,
+    "swing-up": losses.swing_up,
     "verdicts": verdicts.run,
     "rigs": safety.flawed_rigs,
     "arm": safety.arm,

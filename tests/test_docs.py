@@ -37,7 +37,13 @@ def test_the_references_list_every_name_and_key():
 
 @pytest.mark.parametrize(
     ("name", "pattern", "bound"),
-    [("train", r"cost (\S+),", 7), ("custom_basis", r"error (\S+)", 5e-3), ("own_loop", r"u = .*- (0.63\d)\*x2", 0.64)],
+    [
+        ("train", r"cost (\S+),", 7),
+        ("custom_basis", r"error (\S+)", 5e-3),
+        ("own_loop", r"u = .*- (0.63\d)\*x2", 0.64),
+        ("cold_bell_lp", r"accepted: cost (\S+),", 7),
+        ("online_network", r"30,000 samples: policy error (\S+)", 0.05),
+    ],
 )
 def test_an_example_learns(name, pattern, bound, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -31,7 +31,7 @@ def cubic_log():
 @pytest.mark.parametrize(("amplitude", "theta"), [(0.2, (-0.058, 1.033)), (1.0, (-0.389, 1.308))])
 def test_example_iv_a_with_two_terms(amplitude, theta):
     data = nq.simulate(Cubic(), nq.Sinusoids([1, np.pi, np.e], amplitude), duration=1000, start=[0], tolerance=1e-5)
-    for solver, tolerance in [("newton", 0.01), ("online", 0.03), (nq.Online(gain="scalar"), 0.12)]:
+    for solver, tolerance in [("newton", 0.003), ("online", 0.012), (nq.Online(gain="scalar"), 0.03)]:
         q = nq.fit(two_terms(data), data, solver=solver, beta=0.1).q
         np.testing.assert_allclose(q.theta.detach(), theta, atol=tolerance, err_msg=str(solver))
 
@@ -85,6 +85,15 @@ def test_sdq_learns_the_gain_however_the_samples_are_grouped(smooth_log, beta, g
         assert relative(many.q.gain()[0], IV_B_GAIN) < 5e-3
     else:  # steepest descent is slow, but it does descend
         assert nq.assess(many.q, smooth_log).bellman_error < 0.8 * early
+
+
+def test_the_scalar_gain_converges_where_a_slow_sinusoid_conditions_the_error():
+    period, frequencies = 0.1, np.array([0.1, 2**0.5, 3**0.5])
+    waves = np.exp(1j * np.outer(period * np.arange(30_000), frequencies))
+    response = 1 / (1 + 1j * frequencies - frequencies**2)
+    x, u = np.stack([waves @ response, waves @ (1j * frequencies * response)], 1).imag, waves.sum(1).imag
+    data = nq.Recording.from_arrays(x, u, period=period, hold=False)
+    assert relative(nq.fit(five_terms(data), data, solver=nq.Online(gain="scalar"), beta=0.1).gain, IV_B_GAIN) < 0.03
 
 
 def test_a_finite_chain_agrees_with_value_iteration(rng):

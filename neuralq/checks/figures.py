@@ -31,7 +31,7 @@ def region(domain: Domain, data: Recording) -> dict[str, list[float]]:
 
 def logged_cost(domain: Domain, rows: Rows, places: Tensor) -> float:
     """The mean cost that followed these rows. Past an end that is not terminal, it goes on at the log's mean rate."""
-    steps = domain.steps(rows.to(domain.low.device))
+    steps = domain.steps(rows.to(domain.low.device), as_paid=True)
     exposure, remaining = domain.problem.discount * domain.period, rows.remaining()
     rates = steps.rates.double().cpu().reshape(-1, len(rows)).mean(0) * (remaining > 0)
     fade = math.exp(-exposure)

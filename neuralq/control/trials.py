@@ -43,7 +43,7 @@ class Trial:
             rates, episode = rates * (rows.remaining() > 0) * domain.period, rows.starts.cumsum(0) - 1
             fading = torch.exp(-domain.problem.discount * rows.time).nan_to_num(1)
             return Trial(rows, episode.bincount(rates * fading), episode.bincount(rates))
-        steps = domain.steps(rows.to(domain.low.device))
+        steps = domain.steps(rows.to(domain.low.device), as_paid=True)
         rates = torch.where(steps.rows.remaining() > 0, steps.rates, 0).cpu() * domain.period
         episode = rows.starts.cumsum(0) - 1
         fading = torch.exp(-domain.problem.discount * rows.time)

@@ -31,7 +31,7 @@ class Eligibility(nn.Module):
         d = (beta - q.problem.discount) * value - advantage
         d[..., 0] += q.domain.cost(rows.states, rows.inputs)
         filtered_value, filtered_d = self.filter(torch.cat([value, d], -1), rows.time, starts=rows.starts).chunk(2, -1)
-        weights = affine_weights(q)[..., None]
+        weights = affine_weights(q)[..., None].to(d)
 
         def product(signal: Tensor, other: Tensor) -> Tensor:
             """A signal times another's gradient."""

@@ -133,7 +133,9 @@ class Campaign:
 
         def totals(actor: Actor) -> Tensor:
             rows = self._counted(self.environment.run(actor, episodes * length, length, seed, episodes))
-            return Trial.of(rows, judge.domain).totals
+            # So short a trial ends before a drift does harm, but the charge for straying shows it.
+            strayed = (rows.starts.cumsum(0) - 1).bincount(judge.domain.straying(rows.states) * (rows.remaining() > 0))
+            return Trial.of(rows, judge.domain).totals + judge.domain.period * strayed
 
         trials = [totals(q.controller()) for q in rivals]
         ranked = sorted(range(len(rivals)), key=lambda i: -max(0.0, _sure_gain(trials[0], trials[i], 0.1)))

@@ -18,6 +18,10 @@ from neuralq.surrogates.sums import steps_of
 from neuralq.surrogates.surrogate import Surrogate
 
 _UNCHECKED = "The closed loop could not be checked: too few samples were left for a trial on the plant. Allow more."
+_HOMING = (
+    "Only survival is rewarded, so of the ways to survive it was taught to prefer those near the middle of the data. "
+    "J includes that charge."
+)
 
 
 @dataclass
@@ -73,6 +77,8 @@ class Result:
         result.reasons = list(dict.fromkeys(check.reason for check in checks if check.failed))
         if not result.reasons and not finding.passed:
             result.reasons.append(_UNCHECKED)
+        if q.domain.homing:
+            result.notes.append(_HOMING)
         result.region, result.policy_spread = region(judge.domain, data), finding.policy_spread
         result.predicted_cost, result.predictor_cost = finding.cost, finding.cost if judge.surrogate else None
         if isinstance(judge.domain, MoveDomain):  # the log holds no set points, and a gain on moves is no K

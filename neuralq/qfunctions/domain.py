@@ -39,6 +39,7 @@ class Domain(nn.Module):
         landmarks, cover: scaled states, and the distance from them within which the data lie.
         rest: the input that holds a measurement y still, as rest[0] + y @ rest[1:].
         anchor: the state at which J is zero under total cost.
+        homing: where only survival is rewarded, the most that learning charges for straying from the data's middle.
         steadying: (a, b, least), if H's curvature in each scaled input is at least `least` times aJ + b, from 0 to 1.
     """
 
@@ -55,6 +56,7 @@ class Domain(nn.Module):
     rest: Tensor
     mean_weight: Tensor
     anchor: Tensor
+    homing: Tensor
     steadying: Tensor
 
     def __init__(
@@ -185,9 +187,18 @@ class Domain(nn.Module):
         """The cost of rows, in their own dtype."""
         return self.cost(x.to(self.low.dtype), u.to(self.low.dtype)).to(x.dtype)
 
-    def steps(self, rows: Rows) -> Steps:
+    def steps(self, rows: Rows, as_paid: bool = False) -> Steps:
+        """With the costs that are learned from; or `as_paid`, with no charge for straying."""
         known = self.cost_of if self.problem.knows_cost else None
-        return Steps(rows, known, self.problem.discount, self.signals.hold, self.period)
+        steps = Steps(rows, known, self.problem.discount, self.signals.hold, self.period)
+        if known is None and not as_paid:
+            steps.rates = steps.rates + self.straying(rows.states)
+        return steps
+
+    def straying(self, x: Tensor) -> Tensor:
+        """A rate that rises from nothing at the data's middle, and levels off at `homing`."""
+        squares = self.scaling(x.to(self.low)).square()
+        return (self.homing * (squares / (squares + 4)).mean(-1)).to(x)
 
     def require_match(self, data: Recording) -> None:
         self._require_signals(data.signals, data.period)
@@ -212,8 +223,9 @@ class Domain(nn.Module):
 
     def widen(self, data: Recording) -> None:
         """Take the region covered, and the bounds on J, from this recording. The scales stay."""
-        steps = self.excerpt(data)
-        x = self._sample(steps.rows.states)
+        rows = self.excerpt(data).rows
+        self.homing = _homing(self.steps(rows, as_paid=True)).to(self.homing) * (not self.problem.knows_cost)
+        steps, x = self.steps(rows), self._sample(rows.states)
         turned = self.cost.near_goal(x[:, : len(self.cost.is_angle)])
         self.low = torch.where(self.cost.is_angle, turned.amin(0), data.low.to(x))
         self.high = torch.where(self.cost.is_angle, turned.amax(0), data.high.to(x))
@@ -300,3 +312,15 @@ class Domain(nn.Module):
     def _sample(signal: Tensor) -> Tensor:
         flat = signal.flatten(0, -2)
         return flat[thin(len(flat), EXCERPT_ROWS)]
+
+
+def _homing(steps: Steps) -> Tensor:
+    """Half of what an ending loses, as a rate, if every step that goes on costs the same.
+
+    All inputs far from an ending are then equally good, and a policy drifts until it is too late.
+    """
+    if steps.rows.terminal is None:
+        return steps.rates.new_zeros(())
+    last, rates = steps.rows.terminal[steps.firsts + 1], steps.rates[steps.firsts]
+    loss = steps.discount * steps.period * rates[last].mean() - rates[~last].mean()
+    return torch.where(rates[~last].std() < 1e-3 * loss, loss / 2, 0)

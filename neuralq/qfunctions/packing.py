@@ -53,6 +53,7 @@ def rebuild(
     cost: Callable[..., Tensor] | None,
 ) -> QFunction:
     settings = description["q"]
+    tensors = {"domain.homing": tensors["domain.low"].new_zeros(()), **tensors}  # earlier files charge nothing
     domain = _domain(description["domain"], cost)
     adopt_buffers(domain, "domain.", tensors)
     basis = settings.get("basis", {})

@@ -1,6 +1,7 @@
 """Newton's method under each loss for a linear basis, and Levenberg-Marquardt for a small network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -44,7 +45,8 @@ class Newton(Solver):
 
     def solve(self, q: QFunction, task: Task, reporter: Reporter) -> Outcome:
         if isinstance(q, LinearQ):
-            return _solve(q, task, reporter)
+            with in_double(q):
+                return _solve(q, task, reporter)
         Minibatch().solve(q, replace(task, objective=Objective()), reporter)
         minimise_network(q, task.data, reporter)
         anchor(q, task.data)
@@ -59,6 +61,16 @@ class Finished(Minibatch):
         for q, reporter in zip(qs, reporters, strict=True):
             minimise_network(q, task.data, reporter, only_if_smooth=True)
             anchor(q, task.data)
+
+
+@contextmanager
+def in_double(q: QFunction) -> Iterator[None]:
+    """Normal equations need the precision, even for a Q-function that is kept in less."""
+    dtype = q.domain.low.dtype
+    with ExitStack() as stack:
+        if dtype != torch.float64:
+            stack.callback(q.double().to, dtype)
+        yield
 
 
 @torch.no_grad()

@@ -24,18 +24,17 @@ class Online(Solver):
     """One pass through the data in constant memory, with an update every `block` samples.
 
     `gain` is the paper's scalar ε, which begins at `learning_rate` and falls as 1/t, or a matrix
-    (approximate Newton-Raphson). The default block is 8 for the one and 32 for the other. A network steps by
-    Adam under either, from `learning_rate`.
+    (approximate Newton-Raphson). For a network the one is Adam, and the other has a matrix for each layer's rows
+    and for its columns. The default block is 32, or 8 for a linear basis under the scalar gain with no β.
     """
 
     name = "online"
 
     gain: Literal["matrix", "scalar"] = "matrix"
     learning_rate: float | None = None
-    block: int = 0
+    block: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "block", self.block or (32 if self.gain == "matrix" else 8))
         require_positive(block=self.block, learning_rate=self.learning_rate)
         if self.gain not in ("matrix", "scalar"):
             raise InputError(f'The gain is {self.gain!r}. Give "matrix" or "scalar".')
@@ -57,8 +56,8 @@ class Online(Solver):
         learner = OnlineLearner(q, objective.loss, beta=objective.beta, kappa=objective.kappa, solver=self)
         q.domain.require_match(data)
         size = sum(each.numel() * (each.shape[-1] if isinstance(q, LinearQ) else 1) for each in q.parameters())
-        with threads_for(self.block * size):
-            for rows in data.chunks(self.block * max(1, len(data) // (200 * self.block))):
+        with threads_for(learner.block * size):
+            for rows in data.chunks(learner.block * max(1, len(data) // (200 * learner.block))):
                 learner.take(rows)
                 scalars = {} if learner.error is None else {"loss/bellman": learner.error / 2}
                 reporter("online", learner.samples / len(data), q, scalars, steps=len(rows))
@@ -85,11 +84,12 @@ class OnlineLearner:
         kappa: float | None = None,
         solver: Online = Online(),
     ) -> None:
-        self.objective, self.settings = Objective(loss, beta, kappa), solver
+        self.objective = Objective(loss, beta, kappa)
         self.q: QFunction = uncompiled(q)
         solver.require(self.q, self.objective)
         self.rule = _rule(self.q, self.objective, solver)
-        self.samples = 0
+        is_plain = solver.gain == "scalar" and beta is None and isinstance(self.q, LinearQ)
+        self.samples, self.block = 0, solver.block or (8 if is_plain else 32)
         self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool]] = []
         self._waited, self._last_time, self._restart = 0, -q.domain.period, True
         self._carried: Any = None
@@ -121,8 +121,8 @@ class OnlineLearner:
             raise InputError("Samples must be finite, at increasing times. After a gap, call restart().")
         self._waiting.append((time, x, u, self._restart))
         self._waited, self._last_time, self._restart = self._waited + length, time[-1], False
-        if self._waited >= self.settings.block:
-            self._take_waiting(self._waited // self.settings.block * self.settings.block)
+        if self._waited >= self.block:
+            self._take_waiting(self._waited // self.block * self.block)
 
     def restart(self) -> None:
         """The next sample begins a new trajectory."""
@@ -137,8 +137,8 @@ class OnlineLearner:
     def take(self, rows: Rows) -> None:
         """Learn from rows of a recording, a block at a time."""
         memory, is_angle = self.q.domain.memory, self.q.domain.cost.is_angle
-        for begin in range(0, len(rows), self.settings.block):
-            block = rows[begin : begin + self.settings.block].to(self.q.domain.low.device)
+        for begin in range(0, len(rows), self.block):
+            block = rows[begin : begin + self.block].to(self.q.domain.low.device)
             self.samples += len(block)
             block, self._carried = memory.extend(block, is_angle, self._carried)
             if len(block):
@@ -157,7 +157,7 @@ class OnlineLearner:
 
 def _rule(q: QFunction, objective: Objective, settings: Online) -> Streaming | Steepest | Recursive:
     if not isinstance(q, LinearQ):
-        return Streaming(q, objective, settings.learning_rate)
+        return Streaming(q, objective, settings.gain == "scalar", settings.learning_rate)
     if objective.loss == "bellman":
         return Steepest(q, objective.beta, settings.gain == "scalar", settings.learning_rate)
     return Recursive(q, objective)

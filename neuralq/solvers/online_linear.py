@@ -15,6 +15,7 @@ from neuralq.solvers.solver import Objective
 _FORGETTING = 4  # a sample at time t weighs t³, so what was linearised about early policies fades
 _COLLOCATION = 2_048
 _SCALAR_GAIN = 0.3
+_SLOWNESS = 0.09  # of the filters' memory: the least time that counts as one move of the state
 
 
 class Steepest:
@@ -25,7 +26,7 @@ class Steepest:
         self.residual = LinearResidual(q, convex=False, beta=beta)
         self.eligibility = Eligibility(q, beta) if beta and is_scalar else None
         # The bracket in (30) is not zero at the solution, and biases weights that move faster than the filters do.
-        self.pace = max(q.domain.pace, _SCALAR_GAIN / (beta * q.domain.period) if beta and is_scalar else 0)
+        self.pace = max(q.domain.pace, _SLOWNESS / (beta * q.domain.period) if beta and is_scalar else 0)
         size = affine_weights(q).shape[-1]
         self.products = torch.zeros(*q.domain.agents, size, size, dtype=torch.float64, device=q.theta.device)
         self.error: float | None = None
@@ -33,7 +34,7 @@ class Steepest:
     @torch.no_grad()
     def step(self, rows: Rows, seen: int) -> None:
         q, domain = self.q, self.q.domain
-        matrix, weights = self.residual(rows).matrix, affine_weights(q)[..., None]
+        matrix, weights = self.residual(rows).matrix.double(), affine_weights(q)[..., None].double()
         if not matrix.shape[-2]:
             return
         delta = matrix @ weights
@@ -88,4 +89,5 @@ class Recursive:
     def finish(self) -> None:
         if len(self.states) < self.q.value_part.stop:
             return
-        newton.from_moments(self.moments, self.square, self.states, self.objective, Reporter())
+        with newton.in_double(self.q):
+            newton.from_moments(self.moments, self.square, self.states, self.objective, Reporter())

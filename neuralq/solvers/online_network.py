@@ -1,4 +1,4 @@
-"""What a network does with each block of samples: one step of Adam, on that block alone."""
+"""What a network does with each block of samples: one step, on that block alone."""
 
 import copy
 
@@ -11,6 +11,7 @@ from neuralq.losses.smoothed import SmoothedResidual
 from neuralq.losses.target import follow
 from neuralq.qfunctions.base import QFunction
 from neuralq.solvers.descent import make_optimizer
+from neuralq.solvers.matrix_gain import MatrixGain
 from neuralq.solvers.minibatch import loss_for
 from neuralq.solvers.sampler import window_length
 from neuralq.solvers.solver import Objective
@@ -18,7 +19,7 @@ from neuralq.solvers.solver import Objective
 _RATE = 3e-3
 _RISE, _SETTLING = 1_600, 16_000  # samples in which the rate rises, and after which it falls as 1/√t
 _AVERAGING = 8  # the weights at time t count t⁷ in the average
-_SHIFT = 10  # the first rise of the discount, over the horizon of J's scale
+_SHIFT = 20  # the first rise of the discount, over the horizon of J's scale
 
 
 class Streaming:
@@ -27,12 +28,12 @@ class Streaming:
     Under the loss "bellman" this is SDQ(β). Its discount begins raised, which leaves the error only one root.
     """
 
-    def __init__(self, q: QFunction, objective: Objective, rate: float | None) -> None:
+    def __init__(self, q: QFunction, objective: Objective, is_scalar: bool, rate: float | None) -> None:
         domain, self.q, self.rate = q.domain, q, rate or _RATE
         self.learner, self.beta = copy.deepcopy(q, {id(domain): domain}), objective.beta
         self.residual = SmoothedResidual(self.learner, objective.beta or 4 * domain.rate)
         self.loss = None if objective.loss == "bellman" else loss_for(self.learner, objective)
-        self.optimizer = make_optimizer("Adam", self.residual.trained, self.rate)
+        self.optimizer = make_optimizer("Adam" if is_scalar else MatrixGain, self.residual.trained, self.rate)
         panel = 1 if domain.signals.hold else 2
         self.span = panel if self.loss is None else -(-window_length(q, self.beta) // panel) * panel
         self.tail: Rows | None = None
