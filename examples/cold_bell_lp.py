@@ -23,7 +23,7 @@ class Gated(nn.Module):
 
 plant = Pendulum()
 data = nq.simulate(plant, duration=10, trajectories=50)
-cost = "wrap(angle)**2 + 0.1*speed**2 + 0.001*torque**2"
+cost = "wrap(angle)**2 + 0.1*speed**2 + 0.05*torque**2"
 problem = nq.Problem(cost, discount=0.3, angles=["angle"], limits={"torque": (-2, 2)})
 
 torch.manual_seed(0)

@@ -148,7 +148,7 @@ def test_a_rejection_saves_no_controller(folder):
         (LOG + PROBLEM.replace("u**2", "abs(u)"), "quadratic in the input"),
         (LOG + PROBLEM + "[train]\nsteps = 1.5", "train.steps"),
         (LOG + PROBLEM + '[train]\noptimizer = "fast"', "Give one of Adam"),
-        (LOG + PROBLEM + '[q]\nkind = "mlp"\n[train]\nsolver = "online"', "linear basis"),
+        (LOG + PROBLEM + '[q]\nkind = "mlp"\n[train]\nsolver = "online"\nloss = "bell-galerkin"', "linear basis"),
         (LOG + PROBLEM + '[q]\nkind = "polynomial"\ndegree = 1000000', "q.degree"),
         (LOG + PROBLEM + '[q]\nkind = "mlp"\nlayers = [99999]', "q.layers"),
         (LOG.replace("log*", "none*") + PROBLEM, "No file matches"),

@@ -6,7 +6,7 @@ from problems import SWING_UP, UNIT_COST, held_log, recording, relative, swing_c
 
 import neuralq as nq
 from neuralq import reference
-from neuralq.plants.builtin import Linear
+from neuralq.plants.builtin import Linear, Pendulum
 
 
 @pytest.fixture(scope="module")
@@ -15,8 +15,13 @@ def log():
 
 
 @pytest.mark.parametrize("make_q", [None, nq.MLP])
-def test_the_pendulum_swings_up(log, make_q):
-    assert swing_cost(nq.fit(SWING_UP, log, make_q=make_q).q) < 0.16
+def test_the_pendulum_swings_up_at_the_cost_that_j_promises(log, make_q):
+    q = nq.fit(SWING_UP, log, make_q=make_q).q
+    assert swing_cost(q) < 0.16
+    trial = nq.evaluate(q, Pendulum(), episodes=200)
+    assert q.value(trial.rows.states[trial.rows.starts]).mean().item() == pytest.approx(
+        trial.costs.mean().item(), rel=0.1
+    )
 
 
 def test_a_few_choices_swing_it_up_from_a_log_of_any_torques(log):

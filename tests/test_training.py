@@ -80,7 +80,7 @@ class VanDerPol(nq.Plant):
 
 
 def test_bell_lp_is_as_good_as_galerkin_on_a_basis_that_cannot_hold_j():
-    data = nq.simulate(VanDerPol(), nq.RandomSteps(4), duration=2, trajectories=200)
+    data = nq.simulate(VanDerPol(), nq.RandomSteps(-4, 4), duration=2, trajectories=200)
     results = (
         nq.fit(nq.LinearQ(UNIT_COST, data, nq.Polynomial(4)), data, loss=each) for each in ("galerkin", "bell-lp")
     )

@@ -74,11 +74,11 @@ class QFunction(nn.Module):
     def forward(self, x: Tensor, u: Tensor) -> Tensor:
         """H(x, u)."""
         value, advantage, _ = self.terms(self._checked(x, self.names), self._checked(u, self.domain.signals.inputs))
-        return _like(self.problem.value_rate * value + advantage, x)
+        return _like(self.problem.value_rate * self.domain.levelled(value) + advantage, x)
 
     def value(self, x: Tensor) -> Tensor:
         """J(x) = min H / λ."""
-        return _like(self.value_of(self._checked(x, self.names)), x)
+        return _like(self.domain.levelled(self.value_of(self._checked(x, self.names))), x)
 
     def policy(self, x: Tensor) -> Tensor:
         """The input that minimises H(x, ·) over the input set (11)."""
@@ -92,7 +92,7 @@ class QFunction(nn.Module):
         with torch.inference_mode(False), torch.enable_grad():
             state = self._checked(x, self.names)
             state = state if differentiable else state.detach().clone().requires_grad_()
-            (gradient,) = torch.autograd.grad(self.value_of(state).sum(), state, create_graph=differentiable)
+            (gradient,) = torch.autograd.grad(self.value(state).sum(), state, create_graph=differentiable)
         return _like(gradient, x)
 
     def controller(self) -> "Controller":
@@ -135,6 +135,7 @@ class QFunction(nn.Module):
         return self.domain.policy(self.dependence, x, limited)
 
     def value_of(self, x: Tensor) -> Tensor:
+        """J as it was learned, which is the one that agrees with A."""
         raise NotImplementedError
 
     def dependence(self, x: Tensor) -> Dependence:
@@ -148,8 +149,8 @@ class QFunction(nn.Module):
         """The functions of the state in which H is linear."""
         raise NotImplementedError
 
-    def shift_value(self, amount: Tensor, factor: Tensor | float = 1.0) -> None:
-        """Turn J into factor·J + amount, and leave the policy as it is."""
+    def shift_value(self, amount: Tensor) -> None:
+        """Add a constant to J, which leaves the policy as it is."""
         raise NotImplementedError
 
     def imitate(self, teacher: "QFunction", x: Tensor) -> bool:

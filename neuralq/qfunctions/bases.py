@@ -268,7 +268,7 @@ class RBF(Basis):
     def _kernel(self, z: Tensor) -> Tensor:
         z, centres = z / self._WIDTH, self.centres / self._WIDTH
         squares = nn.functional.linear(-2 * z, centres, centres.square().sum(-1)).add_(z.square().sum(-1, keepdim=True))
-        distance = squares.clamp_(min=1e-30).sqrt()
+        distance = squares.clamp_min_(1e-30).sqrt()
         return distance.add(squares, alpha=1 / 3).add_(1) * distance.neg().exp_()
 
 

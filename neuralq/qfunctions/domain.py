@@ -40,6 +40,7 @@ class Domain(nn.Module):
         rest: the input that holds a measurement y still, as rest[0] + y @ rest[1:].
         anchor: the state at which J is zero under total cost.
         homing: where only survival is rewarded, the most that learning charges for straying from the data's middle.
+        overrating: the share of J's height above the floor that came from lifting it after it sank.
         steadying: (a, b, least), if H's curvature in each scaled input is at least `least` times aJ + b, from 0 to 1.
     """
 
@@ -57,6 +58,7 @@ class Domain(nn.Module):
     mean_weight: Tensor
     anchor: Tensor
     homing: Tensor
+    overrating: Tensor
     steadying: Tensor
 
     def __init__(
@@ -127,6 +129,10 @@ class Domain(nn.Module):
     def lowest(self) -> Tensor:
         """Where learning stops J from falling. At the floor itself, that would flatten J around the goal."""
         return self.floor - self.value_scale
+
+    def levelled(self, value: Tensor) -> Tensor:
+        """The cost to go, from J as it was learned."""
+        return value - self.overrating * (value - self.floor)
 
     def dependence(self, x: Tensor, F: Tensor, S: Tensor | None, convex: bool = False) -> Dependence:
         """H as a function of the input. `convex` promises that S is positive semidefinite."""

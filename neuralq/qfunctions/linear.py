@@ -222,9 +222,8 @@ class LinearQ(QFunction):
         return True
 
     @torch.no_grad()
-    def shift_value(self, amount: Tensor, factor: Tensor | float = 1.0) -> None:
+    def shift_value(self, amount: Tensor) -> None:
         if not self.tied:
-            self.value_weights.mul_(torch.as_tensor(factor).to(self.theta)[..., None])
             constant = self.features(self.domain.scaling.centre[None])[0, 0]
             self.value_weights[..., 0] += amount / (self.units[0] * constant)
 

@@ -86,10 +86,8 @@ class MLP(QFunction):
         )
 
     @torch.no_grad()
-    def shift_value(self, amount: Tensor, factor: Tensor | float = 1.0) -> None:
-        self.head.weight[0] *= factor
-        self.head.bias[0] *= factor
-        self.head.bias[0] += (amount + (factor - 1) * self.domain.floor) / self.domain.value_scale
+    def shift_value(self, amount: Tensor) -> None:
+        self.head.bias[0] += amount / self.domain.value_scale
 
     @torch.no_grad()
     def close_slack(self, x: Tensor) -> None:

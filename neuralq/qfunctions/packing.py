@@ -53,7 +53,8 @@ def rebuild(
     cost: Callable[..., Tensor] | None,
 ) -> QFunction:
     settings = description["q"]
-    tensors = {"domain.homing": tensors["domain.low"].new_zeros(()), **tensors}  # earlier files charge nothing
+    added = {f"domain.{name}": tensors["domain.low"].new_zeros(()) for name in ("homing", "overrating")}
+    tensors = {**added, **tensors}  # earlier files have neither
     domain = _domain(description["domain"], cost)
     adopt_buffers(domain, "domain.", tensors)
     basis = settings.get("basis", {})

@@ -108,15 +108,19 @@ class TensorBoard:
         self.writer.add_image("value_and_policy", image[..., :3], step, dataformats="HWC")
 
     def _conclude(self, progress: Progress) -> None:
+        from torch.utils.tensorboard.summary import hparams
+
         result = progress.result
         assert result is not None
         self.writer.add_text("verdict", "\n\n".join([result.verdict, *result.reasons, *result.notes]), progress.step)
         names = ["bellman_error", "predicted_cost", "logged_cost", "policy_spread", "seconds"]
         figures = {f"result/{name}": value for name in names if (value := getattr(result, name)) is not None}
         facts = {"discount": result.q.problem.discount, "samples": result.samples, "verdict": result.verdict}
-        self.flush()  # the hparams begin a file of their own, and TensorBoard never reads back in an earlier one
-        settings = {**result.method, **result.settings, **facts}
-        self.writer.add_hparams(settings, figures, run_name=".", global_step=progress.step)
+        # `add_hparams` would begin another event file.
+        for summary in hparams({**result.method, **result.settings, **facts}, figures):
+            self.writer._get_file_writer().add_summary(summary, progress.step)
+        for tag, value in figures.items():
+            self.writer.add_scalar(tag, value, progress.step)
 
 
 def _unused(folder: Path) -> Path:

@@ -47,14 +47,14 @@ def anchor(q: QFunction, data: Recording) -> None:
 def _lift(q: QFunction, data: Recording) -> None:
     """J sinks at the goal, and elsewhere by that much, discounted over the time to get there.
 
-    So the lift fades as J rises, and is gone at the cost of never arriving: the log's own, or that of an ending.
+    So a lift overrates it more and more, up to the cost of never arriving: the log's own, or that of an ending.
     """
     domain, steps = q.domain, q.domain.excerpt(data)
-    least = q.value_of(sample_states(q, data, 1024)).amin(-1).minimum(domain.floor)
-    logged = (steps.rates[..., steps.firsts].mean() / domain.problem.discount).to(least)
+    lift = (domain.floor - q.value_of(sample_states(q, data, 1024)).amin(-1)).clamp(min=0)
+    logged = (steps.rates[..., steps.firsts].mean() / domain.problem.discount).to(lift)
     never = (domain.ceiling if steps.rows.has_endings else logged).maximum(domain.floor + domain.value_scale)
-    factor = (never - domain.floor) / (never - least)
-    q.shift_value(domain.floor - factor * least, factor)
+    q.shift_value(lift)
+    domain.overrating = domain.overrating.maximum((lift / (never - domain.floor + lift)).mean())
 
 
 def settle(q: QFunction, data: Recording, objective: Objective) -> None:

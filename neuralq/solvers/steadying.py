@@ -18,7 +18,8 @@ _TRUSTED = 0.9  # a curvature that was learned stands if it is at least this sha
 
 
 def unsteady(q: QFunction) -> None:
-    """Before learning, which must be free to move S."""
+    """Before learning, which must be free to move S, and finds J's level afresh."""
+    q.domain.overrating = torch.zeros_like(q.domain.overrating)
     q.domain.steadying = q.domain.steadying[:0]
 
 
