@@ -14,7 +14,7 @@ from trunks import TRUNKS, Fourier
 
 import neuralq as nq
 
-SEEDS = range(701, 706)
+SEEDS = range(801, 806)
 LOSSES = ["galerkin", "bellman", "bell-lp"]
 HEADER = f"| {' | '.join(PLANTS)} |\n|---{'|---' * len(PLANTS)}|"
 

@@ -11,8 +11,9 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.own_module import training
 
-_KAPPA = 1e5
-_OBJECTIVE = 0.5  # its weight beside the unsquared penalty. Any below 1 is exact, and a half lets even noise cancel.
+KAPPA = 1e5
+# Its weight beside the unsquared penalty. Any below 1 is exact; just above a half, what cannot be fitted raises J.
+_OBJECTIVE = 0.55
 
 
 class BellLPLoss(Loss):
@@ -30,7 +31,7 @@ class BellLPLoss(Loss):
         super().__init__(q, TRACKING if is_divided(q, kappa) else None)
         if q.tied:
             raise InputError("The convex losses need a value function of their own. Leave tied out.")
-        self.kappa = kappa or _KAPPA
+        self.kappa = kappa or KAPPA
 
     def evaluate(self, windows: Windows) -> dict[str, Tensor]:
         if self.target is not None:
@@ -71,7 +72,7 @@ class BellGalerkinLoss(BellLPLoss):
     """
 
     def __init__(self, q: QFunction, kappa: float | None = None) -> None:
-        super().__init__(q, kappa or _KAPPA)
+        super().__init__(q, kappa or KAPPA)
         if not isinstance(self.q, LinearQ):
             raise InputError('The loss "bell-galerkin" needs a linear basis. For a network use "galerkin".')
 

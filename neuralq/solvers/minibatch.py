@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from neuralq.losses.objectives import BellmanLoss, GalerkinLoss, Loss
-from neuralq.losses.programs import BellGalerkinLoss, BellLPLoss, is_divided
+from neuralq.losses.programs import KAPPA, BellGalerkinLoss, BellLPLoss, is_divided
 from neuralq.qfunctions.base import QFunction
 from neuralq.solvers.descent import Descent, MakeOptimizer, MakeScheduler, searches_lines
 from neuralq.solvers.learners import Population, Single, are_alike
@@ -88,6 +88,8 @@ class Minibatch(Solver):
 
     def _stages(self, q: QFunction, task: Task, work: int) -> list[Stage]:
         objective = task.objective
+        if work > 1 and objective.is_convex:  # a line search needs one function, which the divided form is not
+            objective = replace(objective, kappa=objective.kappa or KAPPA)
         total = self.steps or default_steps(q, len(task.data), objective) // work
         rate = self.learning_rate or (1.0 if work > 1 else q.learning_rate)
         is_squared = objective.loss != "bell-lp" or not is_divided(q, objective.kappa)
