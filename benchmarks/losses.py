@@ -14,7 +14,7 @@ from trunks import TRUNKS, Fourier
 
 import neuralq as nq
 
-SEEDS = range(801, 806)
+SEEDS, BASIS_SEEDS = range(801, 806), range(901, 906)
 LOSSES = ["galerkin", "bellman", "bell-lp"]
 HEADER = f"| {' | '.join(PLANTS)} |\n|---{'|---' * len(PLANTS)}|"
 
@@ -26,12 +26,12 @@ def fit(q, data, seed, **settings):
         return rejection.result
 
 
-def each(function, *axes):
+def each(function, *axes, seeds=SEEDS):
     """For every combination of the axes, what the function gives on each seed."""
     cases = list(itertools.product(*axes))
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        found = pool.starmap(function, [(*case, seed) for case in cases for seed in SEEDS], 1)
-    return [found[i : i + len(SEEDS)] for i in range(0, len(found), len(SEEDS))]
+        found = pool.starmap(function, [(*case, seed) for case in cases for seed in seeds], 1)
+    return [found[i : i + len(seeds)] for i in range(0, len(found), len(seeds))]
 
 
 def cell(outcomes, digits=3, worst=max):
@@ -94,13 +94,14 @@ def against_galerkin(basis, name, seed):
     plant, _ = PLANTS[name], torch.manual_seed(seed)
     data, features = plant.log(seed), BASES[basis](plant, seed)
     galerkin, program = (fit(nq.LinearQ(plant.problem, data, features), data, seed, loss=loss) for loss in LOSSES[::2])
-    return plant.excess(program.q) / plant.excess(galerkin.q), bool(program.reasons)
+    return plant.cost(program.q.controller()) / plant.cost(galerkin.q.controller()), bool(program.reasons)
 
 
 def bases():
     yield "| Basis " + HEADER
     for basis in BASES:
-        yield row(basis, partial(against_galerkin, basis))
+        found = each(partial(against_galerkin, basis), PLANTS, seeds=BASIS_SEEDS)
+        yield f"| {basis} | {' | '.join(map(cell, found))} |"
 
 
 def true_cost(q, x):

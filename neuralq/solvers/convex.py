@@ -9,7 +9,7 @@ from neuralq.solvers.fixed_point import FixedPoint, Report
 from neuralq.solvers.moments import Moments
 
 _KAPPAS = [10.0**power for power in range(2, 11)]
-_FIRST_KAPPA = 30.0  # low enough to overrate J, which makes the first policy a bold one
+_FIRST_KAPPA = 300.0  # a lower one lets J run up wherever the data are thin, and the first policy with it
 _UNPROJECTED = 0.02  # the weight of the part of δ that the basis cannot take up, and that would shrink J
 _MULTIPLIER = 3.0  # times κ and the RMS slack, so that nearly every constraint stays active
 _PROGRAMS = 60
@@ -66,7 +66,8 @@ class ConvexProgram:
             multiplier = _MULTIPLIER * size
             before, objective = slack, -multiplier * self.weight @ self._derivative(v)
             slack, v = self._slack(w := self._minimise(w, quadratic, objective, multiplier, 1e-2 * size**2))
-            if not self._size(slack - before) > 3e-2 * size + 1e-13:
+            # Far from the solution too the steps can be short, but there the slack keeps falling.
+            if not (self._size(slack - before) > 3e-2 * size + 1e-13 or self._size(slack) < 0.998 * size - 1e-13):
                 return w, bool(slack.isfinite().all())
         return w, False
 
