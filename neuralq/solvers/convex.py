@@ -9,10 +9,12 @@ from neuralq.solvers.fixed_point import FixedPoint, Report
 from neuralq.solvers.moments import Moments
 
 _KAPPAS = [10.0**power for power in range(2, 11)]
-_FIRST_KAPPA = 300.0  # a lower one lets J run up wherever the data are thin, and the first policy with it
+# A high κ can give a first policy too timid to stabilise, and a low one lets J run up where the data are thin.
+_FIRST_KAPPAS = (300.0, 30.0)
 _UNPROJECTED = 0.02  # the weight of the part of δ that the basis cannot take up, and that would shrink J
 _MULTIPLIER = 3.0  # times κ and the RMS slack, so that nearly every constraint stays active
 _PROGRAMS = 60
+_EXACT = 1e-3  # a slack so small shows that the basis holds J
 
 
 class ConvexProgram:
@@ -57,9 +59,20 @@ class ConvexProgram:
         elsewhere a basis that cannot hold J gives a lower bound with the wrong slope. But any weighting of ⟨G⟩ has
         the same exact solution, and the weighting γ - d/dt along the policy makes the multipliers even. So the
         program is solved again under that weighting, with those multipliers, until the policy stays.
+        Where that ends can depend on the first policy, so of two the one that leaves less slack is kept.
         """
-        if w is None:
-            w = self._minimise(0 * self.objective, self.quadratic, self.objective / _FIRST_KAPPA, 0.0, 1e-7)
+        if w is not None:
+            return self._evened(w, report)
+        found = []
+        for kappa in _FIRST_KAPPAS:
+            first = self._minimise(0 * self.objective, self.quadratic, self.objective / kappa, 0.0, 1e-7)
+            w, converged = self._evened(first, report)
+            found.append((self._size(self._slack(w)[0].nan_to_num(1e100)), w, converged))
+            if found[-1][0] < _EXACT:
+                break
+        return min(found, key=lambda each: each[0])[1:]
+
+    def _evened(self, w: Tensor, report: Report) -> tuple[Tensor, bool]:
         (slack, v), quadratic = self._slack(w), _UNPROJECTED * self.quadratic
         for number in range(_PROGRAMS):
             report(number / _PROGRAMS, size := self._size(slack), w)

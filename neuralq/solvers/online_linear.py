@@ -73,7 +73,8 @@ class Recursive:
         self.square = Moments(q, square=True, beta=objective.beta) if objective.loss == "bell-lp" else None
         self.states = q.domain.scaling.centre[None][:0]
         self.error: float | None = None
-        self.stride, self.due = 1, 4 * q.theta.shape[-1]
+        # Until the state has moved on for each weight, the program is nearly unbounded and slow to solve.
+        self.stride, self.due = 1, round(max(4, q.domain.pace if self.square else 0) * q.theta.shape[-1])
 
     def step(self, rows: Rows, seen: int) -> None:
         for moments in filter(None, (self.moments, self.square)):
