@@ -14,7 +14,7 @@ from trunks import TRUNKS, Fourier
 
 import neuralq as nq
 
-SEEDS, BASIS_SEEDS = range(801, 806), range(951, 956)
+SEEDS, BASIS_SEEDS = range(801, 806), range(971, 976)
 LOSSES = ["galerkin", "bellman", "bell-lp"]
 HEADER = f"| {' | '.join(PLANTS)} |\n|---{'|---' * len(PLANTS)}|"
 

@@ -109,7 +109,7 @@ def test_a_trunk_with_batch_norm_and_dropout_learns_and_then_acts_row_by_row(log
     q = nq.fit(nq.MLP(UNIT_COST, log, trunk), log, loss=loss, solver=nq.Minibatch(steps=1500)).q
     x = log.excerpt().states[::300]
     assert error(q, log) < 0.15
-    assert trunk.training and trunk[1].num_batches_tracked == 1000
+    assert trunk.training and trunk[1].num_batches_tracked == (666 if loss == "bellman" else 1000)
     torch.testing.assert_close(q.policy(x), torch.stack([q.policy(row) for row in x]), atol=1e-5, rtol=1e-4)
 
 

@@ -70,7 +70,14 @@ class ConvexProgram:
             found.append((self._size(self._slack(w)[0].nan_to_num(1e100)), w, converged))
             if found[-1][0] < _EXACT:
                 break
-        return min(found, key=lambda each: each[0])[1:]
+        size, w, converged = min(found, key=lambda each: each[0])
+        if not _EXACT < size < 1e50:
+            return w, converged
+        # The slack that must remain does least harm where J is high, since the policy soon leaves there.
+        value = self.points.basis @ w
+        favour = (1 + (value - value.min()) / self.points.q.domain.value_scale) ** -4
+        self.weight = self.weight * favour / favour.mean()
+        return self._evened(w, report)
 
     def _evened(self, w: Tensor, report: Report) -> tuple[Tensor, bool]:
         (slack, v), quadratic = self._slack(w), _UNPROJECTED * self.quadratic

@@ -123,8 +123,8 @@ class Minibatch(Solver):
         if resume and steps.start < done:
             descent.load(resume, done - steps.start)
         for step in range(max(done, steps.start), steps.stop):
-            # The policy will act with no dropout and on running statistics, so the last steps learn that way.
-            trains = step < total * 2 // 3 and not descent.searches
+            # The policy will act with no dropout and on running statistics, so it learns so before its rate is low.
+            trains = not steps.start and step < len(steps) * 2 // 3 and not descent.searches
             terms, count = descent.step(sampler[step], trains), (step - steps.start) % every + 1
             if any(reporters) and (count == every or step + 1 == steps.stop):
                 learner.write_back()
