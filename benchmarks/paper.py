@@ -15,15 +15,16 @@ ROOT = Path(__file__).parents[1]
 OUT = ROOT / "runs/paper"
 
 
-def learn(name, **changes):
-    """The plant, the recording, the result, and the times and gains along the way. `changes` are by section."""
+def learn(name, scalar=False):
+    """The plant, the recording, the result, and the times and gains along the way."""
     config = read_config(ROOT / f"configs/{name}.toml")
-    config = config.model_copy(
-        update={key: getattr(config, key).model_copy(update=new) for key, new in changes.items()}
-    )
-    plant = build.environment(config)
+    plant, method, times, gains = build.environment(config), build.method(config), [], []
     (problem,) = build.problems(config, plant)
-    data, times, gains = build.recording(config, plant, problem, "cpu"), [], []
+    if scalar:  # steepest descent needs twenty times as long
+        excitation, method["solver"] = build.excitation(config.excitation, plant, problem), nq.Online(gain="scalar")
+        data = nq.simulate(plant, excitation, duration=4000, period=0.1, start=config.plant.start, tolerance=1e-4)
+    else:
+        data = build.recording(config, plant, problem, "cpu")
 
     def watch(progress):
         if not progress.result and (gain := progress.q.gain()):
@@ -31,7 +32,7 @@ def learn(name, **changes):
             gains.append(gain[0].numpy())
 
     q = build.q_function(config, problem, data, 0)
-    return plant, data, nq.fit(q, data, callbacks=[watch], **build.method(config)), times, np.array(gains)
+    return plant, data, nq.fit(q, data, callbacks=[watch], **method), times, np.array(gains)
 
 
 def figure_for_example_a(name):
@@ -50,10 +51,9 @@ def figure_for_example_a(name):
 
 def figure_for_example_b():
     figure = Figure(figsize=(13, 5), layout="constrained")
-    slowly = {"plant": {"period": 0.1, "duration": 4000.0, "samples": 40_000}, "train": {"gain": "scalar"}}
     for (left, *others), name in zip(figure.subplots(2, 3), ["paper_b", "paper_b_pulses"], strict=True):
-        for axes, gain, changes in zip(others, ["matrix", "scalar"], [{}, slowly], strict=True):
-            plant, data, result, times, gains = learn(name, **changes)
+        for axes, gain in zip(others, ["matrix", "scalar"], strict=True):
+            plant, data, result, times, gains = learn(name, gain == "scalar")
             exact = reference.riccati(plant.A, plant.B, result.q.problem.Q, result.q.problem.R, 0.1)[0]
             error = np.linalg.norm(result.gain - exact) / np.linalg.norm(exact)
             axes.plot(times, gains[:, 0], label=["$F_1$", "$F_2$"])

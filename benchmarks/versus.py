@@ -94,13 +94,12 @@ def pendulum_samples():
     yield HEADER.format(f"Reach {TARGET}")
     yield row("From a log", 2000, [from_log(2000, seed) for seed in SEEDS], TARGET)
     yield row("From a log", 20_000, [from_log(20_000, seed) for seed in SEEDS[:7]], TARGET)
-    for loss in ("bellman", "bell-lp"):
-        yield row(
-            f"From a log, MLP, `{loss}`",
-            20_000,
-            [from_log(20_000, seed, make_q=nq.MLP, loss=loss) for seed in SEEDS[:3]],
-            TARGET,
-        )
+    yield row(
+        "From a log, MLP, `bellman`",
+        20_000,
+        [from_log(20_000, seed, make_q=nq.MLP, loss="bellman") for seed in SEEDS[:3]],
+        TARGET,
+    )
     yield row("In rounds", 1000, [in_rounds("Pendulum-v1", 1000, seed) for seed in SEEDS], TARGET)
 
 

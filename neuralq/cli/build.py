@@ -89,7 +89,7 @@ def recording(config: Config, source: Plant, problem: Problem, on: torch.device)
         raise InputError(f"excitation.feedback is {tuple(gain.shape)}. Give K in u = -Kx: a row for each input.")
     data = simulate(
         source,
-        _excitation(drive, source, problem),
+        excitation(drive, source, problem),
         duration=rows * period,
         period=period,
         trajectories=max(1, section.samples // rows),
@@ -132,7 +132,7 @@ def method(config: Config) -> dict[str, Any]:
     }
 
 
-def _excitation(section: ExcitationSection, source: Plant, problem: Problem) -> Excitation:
+def excitation(section: ExcitationSection, source: Plant, problem: Problem) -> Excitation:
     m = len(source.inputs)
     amplitude = torch.tensor(section.amplitude or 1.0, dtype=torch.float64).flatten()
     if len(amplitude) not in (1, m):
