@@ -50,7 +50,7 @@ def test_terminals_in_a_file_end_episodes_as_those_in_arrays_do(tmp_path, no, ye
     table = table.assign(
         u=np.concatenate(u), r=np.concatenate(rewards), done=np.where(np.concatenate(terminals), yes, no)
     )
-    table.to_csv(tmp_path / "log.csv", index=False)
+    (tmp_path / "log.csv").write_text(table.to_csv(index=False) + ",,,,,,\n")  # as a spreadsheet leaves it
     read = nq.read_log(tmp_path / "log.csv", states=[*"abcd"], inputs="u", period=1, rewards="r", terminals="done")
     found, given = (
         read.excerpt(),

@@ -36,7 +36,7 @@ def numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """A column as floats, with NaN for an empty cell. `decimal` is the file's decimal mark."""
     if pd.api.types.is_numeric_dtype(cells):
         return cells.to_numpy(dtype=float, na_value=np.nan)
-    text = _text(cells)
+    text = _text(cells).str.replace(r"(?i)^false$", "0", regex=True).str.replace(r"(?i)^true$", "1", regex=True)
     if decimal == ",":
         _refuse(
             text,
