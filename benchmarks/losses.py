@@ -41,9 +41,9 @@ def cell(outcomes, digits=3, worst=max):
     return text + (f" ({sum(rejected)} rejected)" if any(rejected) else "")
 
 
-def row(title, function):
+def row(title, function, seeds=SEEDS):
     _ = [plant.optimum for plant in PLANTS.values()]  # found once, before the workers fork
-    return f"| {title} | {' | '.join(map(cell, each(function, PLANTS)))} |"
+    return f"| {title} | {' | '.join(map(cell, each(function, PLANTS, seeds=seeds)))} |"
 
 
 def plain_loop(name, seed):
@@ -74,7 +74,8 @@ def run():
 def trunks():
     yield "| Trunk and loss " + HEADER
     for trunk, loss in itertools.product(TRUNKS, LOSSES):
-        yield row(f"{trunk}, `{loss}`", partial(network, trunk, 200, {"loss": loss}))
+        seeds = range(811, 816) if loss == "bell-lp" else SEEDS  # its rate was chosen with the others in view
+        yield row(f"{trunk}, `{loss}`", partial(network, trunk, 200, {"loss": loss}), seeds)
 
 
 def pretrained(plant, seed):

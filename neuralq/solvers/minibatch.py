@@ -91,8 +91,10 @@ class Minibatch(Solver):
         if work > 1 and objective.is_convex:  # a line search needs one function, which the divided form is not
             objective = replace(objective, kappa=objective.kappa or KAPPA)
         total = self.steps or default_steps(q, len(task.data), objective) // work
-        rate = self.learning_rate or (1.0 if work > 1 else q.learning_rate)
         is_squared = objective.loss != "bell-lp" or not is_divided(q, objective.kappa)
+        # An unsquared penalty's gradient never shrinks, and a user's module may have no normalisation to calm it.
+        usual = q.learning_rate * (1 if is_squared or self.warm_start or q.own_module() is None else 0.3)
+        rate = self.learning_rate or (1.0 if work > 1 else usual)
         if objective.loss == "galerkin" or not (is_squared if self.warm_start is None else self.warm_start):
             return [Stage(objective, range(total), rate)]
         switch = total * 2 // 3
