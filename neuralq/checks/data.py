@@ -20,8 +20,11 @@ _CLEAR = 4.0  # standard errors
 _HIDDEN_SHARE = 0.15  # of the input's effect; a loop designed without so much has lost its margins
 
 
-def check_goal(domain: Domain, rows: Rows) -> list[Check]:
-    """How far the cost's minimiser lies outside the data, as a share of their range."""
+def check_goal(domain: Domain, rows: Rows, circles: Tensor) -> list[Check]:
+    """How far the cost's minimiser lies outside the data, as a share of their range.
+
+    On `circles` the surrogate is known all the way round, and its siblings show how well.
+    """
     checks = []
     for i, name in enumerate(domain.signals.states):
         goal, low, high = float(domain.cost.goal[i]), float(domain.low[i]), float(domain.high[i])
@@ -31,7 +34,7 @@ def check_goal(domain: Domain, rows: Rows) -> list[Check]:
             angles = (rows.states[..., i].flatten() - goal).remainder(math.tau).sort().values
             low, high = goal + float(angles[0]) - math.tau, goal + float(angles[-1]) - math.tau
             nearest = min(float(angles[0]), math.tau - float(angles[-1]))
-            beyond = nearest - 1e-9 if math.tau - (high - low) > float(angles.diff().max()) else 0
+            beyond = nearest - 1e-9 if math.tau - (high - low) > float(angles.diff().max()) and not circles[i] else 0
         shown = 0.0 if abs(goal) < 1e-6 * (high - low) else goal
         reason = (
             f"The cost is least at {name} = {shown:.4g}, but the recording only covers {name} from {low:.4g} "

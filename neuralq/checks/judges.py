@@ -1,6 +1,7 @@
 """A log, examined once for a problem, as the judge of any controller for it. Every entry point goes through here."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -15,18 +16,21 @@ from neuralq.checks.stand_in import Seen, StandIn
 from neuralq.data.recording import Recording
 from neuralq.data.regression import thin
 from neuralq.errors import InputError
+from neuralq.memory.circles import Circles
 from neuralq.memory.history import History
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.move_domain import MoveDomain
+from neuralq.rehearsal.world import World
 from neuralq.surrogates.chain import Chain, is_finite_chain
 from neuralq.surrogates.design import Designer
+from neuralq.surrogates.endings import Endings
 from neuralq.surrogates.fitting import Identified
 from neuralq.surrogates.identify import identify
 from neuralq.surrogates.screening import mended
-from neuralq.surrogates.surrogate import Surrogate
+from neuralq.surrogates.surrogate import Surrogate, circling
 from neuralq.threads import threads_for
 from neuralq.tracking.design import TrackerDesigner
 
@@ -61,7 +65,7 @@ LOOP_CHECKS = (
 
 
 class Judge:
-    """This one has no surrogate, and leaves the closed loop to a trial on the plant.
+    """What all kinds of judge share.
 
     Attributes:
         data: the log, mended where it needed to be.
@@ -79,7 +83,17 @@ class Judge:
 
     @cached_property
     def identified(self) -> Identified:
-        return identify(self.data, self.domain.cost.is_angle)
+        domain = self.domain
+        return identify(self.data, domain.cost.is_angle, circling(domain.low, domain.high, domain.cost.is_angle))
+
+    @cached_property
+    def endings(self) -> Endings | None:
+        return Endings.of(self.data.excerpt(), self.domain.cost.is_angle)
+
+    @property
+    def world(self) -> World | None:
+        """What a Q-function can rehearse on, where the state is measured, inputs are held, and cost is discounted."""
+        return None
 
     @property
     def objects(self) -> bool:
@@ -106,7 +120,7 @@ class Judge:
         return Domain.from_data(problem, data, history=History())
 
     def _closed_loop(self, q: QFunction) -> Finding:
-        return Finding()
+        raise NotImplementedError
 
 
 class _BySurrogate(Judge):
@@ -121,15 +135,26 @@ class _BySurrogate(Judge):
         self.checks = flaws
         if not self.objects:
             self.surrogate = self.identified.surrogate
-            self.checks += [*check_goal(self.domain, data.excerpt()), *check_excitation(self.identified)]
+            self.checks += [*check_goal(self.domain, data.excerpt(), self._circles), *check_excitation(self.identified)]
         if not self.objects:
             self._prepare()
+
+    @cached_property
+    def world(self) -> World | None:
+        signals, domain = self.data.signals, self.domain
+        if self.surrogate is None or signals.partial or not (signals.hold and domain.problem.discount):
+            return None
+        return World(self.identified, domain, domain, Circles.none(len(signals.states)), self.endings)
+
+    @property
+    def _circles(self) -> torch.Tensor:
+        return self.identified.surrogate.circles & (not self.data.signals.partial)
 
     def _prepare(self) -> None:
         if not self.domain.problem.discount:
             require_restful_goal(self.domain, self.identified)
         self.designer = Designer(self.identified, self.domain.cost, self.domain.inputs)
-        self._loop = LoopChecks(self.designer, self.domain)
+        self._loop = LoopChecks(self.designer, self.domain, self.endings)
 
     def _closed_loop(self, q: QFunction) -> Finding:
         return self._loop(q)
@@ -139,6 +164,7 @@ class _OfMoves(_BySurrogate):
     """For a controller that chooses its input's change."""
 
     domain: MoveDomain
+    world = None
 
     def _domain(self, problem: Problem, data: Recording) -> Domain:
         return MoveDomain.blank(problem, data)
@@ -205,6 +231,11 @@ class _BySamples(Judge):
             self.domain = self._domain(problem, self.data)
         self.surrogate = None if self.stand_in.circles.pairs else self.deputy.surrogate
 
+    @cached_property
+    def world(self) -> World | None:
+        world = self.deputy.world if self.domain.problem.discount else None
+        return world and replace(world, learner=self.domain, circles=self.stand_in.circles)
+
     def _closed_loop(self, q: QFunction) -> Finding:
         circles = self.stand_in.circles
         if circles.pairs and q.domain.memory.depth:
@@ -220,15 +251,15 @@ class _ByAgents(Judge):
 
 
 @torch.no_grad()
-def examine(problem: Problem, data: Recording, *, on_plant: bool = False) -> Judge:
-    """Check the data, and fit the surrogate that suits them. With `on_plant`, a trial on the plant is to follow."""
+def examine(problem: Problem, data: Recording) -> Judge:
+    """Check the data, and fit the surrogate that suits them."""
     signals = data.signals
     problem.check_names(signals.states, signals.inputs, signals.disturbances)
     with threads_for(0):
         if problem.acts_by_moves(signals.states, signals.disturbances):
             return _OfMoves(problem, data)
         if not problem.knows_cost:
-            return Judge(problem, data) if on_plant else _BySamples(problem, data)
+            return _BySamples(problem, data)
         if data.agents:
             return _ByAgents(problem, data)
         inputs = data.excerpt().inputs

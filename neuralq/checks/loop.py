@@ -13,6 +13,7 @@ from neuralq.control.feedback import Feedback
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.design import Designer
+from neuralq.surrogates.endings import Endings
 from neuralq.surrogates.robustness import MOST_DOUBT, MOST_LOST, MOST_PEAK, Jury, Robustness
 
 _MISMATCH = 3.0  # the factor by which the input's effect may differ from what the Q-function holds
@@ -20,8 +21,8 @@ _TIE = 0.01  # costs that differ by less are the same
 
 
 class LoopChecks:
-    def __init__(self, designer: Designer, domain: Domain) -> None:
-        self.designer, self.domain, self.bench = designer, domain, Bench(designer, domain)
+    def __init__(self, designer: Designer, domain: Domain, endings: Endings | None) -> None:
+        self.designer, self.domain, self.bench = designer, domain, Bench(designer, domain, endings)
 
     def __call__(self, q: QFunction) -> Finding:
         feedback, model = Feedback(q).hurried(), self.designer.model

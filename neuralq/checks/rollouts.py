@@ -59,8 +59,8 @@ class Runs:
 class Bench:
     """Every controller meets the same starts and the same noise."""
 
-    def __init__(self, designer: Designer, domain: Domain) -> None:
-        self.designer, self.domain, self.found = designer, domain, designer.identified
+    def __init__(self, designer: Designer, domain: Domain, endings: Endings | None = None) -> None:
+        self.designer, self.domain, self.found, self.endings = designer, domain, designer.identified, endings
         self.model = model = designer.model
         self.n, self.fade = model.n, math.exp(-designer.exposure)
         self.heights = domain.cost(model.starts, domain.cost.goal[self.n :])
@@ -75,7 +75,6 @@ class Bench:
         self.picks = torch.cat([spread_over(_NOISY), spread_over(groups)])
         self.weights = torch.cat([model.witness[:1].expand(_NOISY, -1, -1), model.witness])
         self.chunk = min(max(50, round(8 * model.pace)), _LONGEST // 8)
-        self.endings = Endings.of(self.found.rows, model.is_angle)
 
     def run(self, subject: Subject, cost_only: bool = False) -> Runs:
         model, n, designer = self.model, self.n, self.designer

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 from neuralq.pipeline.candidates import Candidate, MakeQ, Study
+from neuralq.pipeline.defaults import is_linear_quadratic
 from neuralq.pipeline.fit import Entry, fit_each
 from neuralq.plants.environments import Actor, Environment, Stop
 from neuralq.problem.cost import Cost
@@ -25,12 +26,17 @@ from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions import packing
 from neuralq.qfunctions.base import QFunction
+from neuralq.qfunctions.domain import Domain
+from neuralq.qfunctions.mlp import MLP
+from neuralq.rehearsal.choice import solver_for
+from neuralq.rehearsal.lookahead import Lookahead
+from neuralq.rehearsal.sweeps import Sweeps
 from neuralq.solvers.choice import Method
-from neuralq.solvers.level import sample_states
 from neuralq.solvers.progress import Progress, Reporter, State, prefixed, under
-from neuralq.solvers.solver import Task
+from neuralq.solvers.solver import Objective, Task
 
-_SOURCES = ("log", "surrogate")
+_SOURCES = ("log", "surrogate", "both")
+_DRIFT = 3  # the factor by which a scale may change before a network starts afresh
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +78,9 @@ class Campaign:
         edges = [round((samples - self.reserve) * (i + 2) / (count + 1)) for i in range(count)]
         self.shares = [b - a for a, b in zip([0, *edges], edges, strict=False)]
         self.length = self.rounds.length or (
-            self.environment.episode_steps if count == 1 else max(50, self.environment.episode_steps // 4)
+            self.environment.episode_steps
+            if count == 1
+            else max(50, min(self.environment.episode_steps, edges[0]) // 4)
         )
         self.collected: list[Rows] = []
         self.checkpoints: list[QFunction] = []
@@ -115,15 +123,19 @@ class Campaign:
 
     def choose(self) -> tuple[Candidate, Judge]:
         """The last checkpoint, unless one of a few before it does clearly better from the same starts; then checked."""
-        judge, left = examine(self.problem, self.recording(), on_plant=True), self.rounds.samples - self.spent
+        judge, left = examine(self.problem, self.recording()), self.rounds.samples - self.spent
         study = Study(judge, self.method, Reporter(), self.device)
 
         @cache
         def checked(q: QFunction) -> Candidate:
-            study.check(candidate := study.record(q, self.sources[self.checkpoints.index(q)]))
+            source = self.sources[self.checkpoints.index(q)]
+            looked_ahead = source == "surrogate" and not q.is_fixed_basis and study.world
+            solver = (Sweeps(looked_ahead) if q.is_solved else Lookahead(looked_ahead)) if looked_ahead else None
+            study.check(candidate := study.record(q, source, solver))
             return candidate
 
-        if study.rehearses and (self.method.rehearse or not checked(self.checkpoints[-1]).finding.passed):
+        owed = self.method.rehearse and self.sources[-1] == "log"
+        if study.rehearses and (owed or not checked(self.checkpoints[-1]).finding.passed):
             self._learn_afresh()
         left //= (width := self.environment.width)
         length = max(1, min(self.environment.episode_steps, max(self.length, left // 12), left // 2))
@@ -147,9 +159,6 @@ class Campaign:
             candidate = checked(q)
             if rivals:
                 candidate.finding.checks.append(check_trial(trials[rivals.index(q)], idle))
-            if rivals and judge.surrogate is None:
-                value = q.value(sample_states(q, judge.data)).detach()
-                candidate.finding.cost = float(value.mean().clamp(min=q.domain.floor))
             if candidate.finding.passed or judge.objects:
                 return candidate, judge
         return checked(order[0]), judge
@@ -172,6 +181,8 @@ class Campaign:
     def _rivals(self) -> list[QFunction]:
         """The last two, then others by what each cost while collecting the next round: the only free evidence."""
         finite = [q for q in self.checkpoints if q.is_finite()]
+        if self.sources[-1] == "surrogate" and not self.checkpoints[-1].is_fixed_basis:  # the others were to explore
+            return finite[-1:]
         pairs = zip(self.checkpoints, self.collected[1:], strict=False)
         logged = {
             q: float(Trial.of(rows, q.domain).totals.mean()) for q, rows in pairs if q in finite[len(finite) // 3 : -1]
@@ -198,22 +209,44 @@ class Campaign:
     def _train(self, data: Recording, q: QFunction | None) -> tuple[QFunction, str]:
         """Minibatches go on from the last round. Other solvers start afresh, on a basis fitted to all the data."""
         number, count, instruments = len(self.collected), len(self.shares), None
-        if q is not None and self.method.pair(q)[1].is_gradual:
+        study = cache(lambda: Study(examine(self.problem, data), self.method, Reporter(), self.device))
+        reporter = Reporter([partial(self._relay, number)] if self.reporter else [], data)
+        if self.method.rehearse is not False and (rehearsed := self._rehearsed(study(), q, reporter)):
+            return rehearsed, "surrogate"
+        if q is not None and not q.is_solved and self.method.pair(q)[1].is_gradual:
             q.domain.widen(data)
         else:
-            study = Study(judge := examine(self.problem, data, on_plant=True), self.method, Reporter(), self.device)
+            judge = study().judge
             q = self.make_q(self.problem, data) if self.make_q else None
-            if study.is_exact and judge.designer and judge.designer.soundest and q is None:
-                return study.adopt(judge.designer.soundest).q, "surrogate"
-            q = (q or study.first_choice()).to(self.device)
-            instruments = study.instruments_for(q)
+            if study().is_exact and judge.designer and judge.designer.soundest and q is None:
+                return study().adopt(judge.designer.soundest).q, "surrogate"
+            q = (q or study().first_choice()).to(self.device)
+            instruments = study().instruments_for(q)
         objective, solver = self.method.pair(q)
         # The last round gets a third of the steps, since its result is the one that counts.
         share = 1 / 2 if count == 1 else 1 / 3 if number == count else 2 / (3 * (count - 1))
-        reporter = Reporter([partial(self._relay, number)] if self.reporter else [], data)
         task = Task(data, objective, self.seed * 1000 + number, None, instruments, hold_out=count == 1)
         solver.for_round(q, objective, self.rounds.samples, share).learn(q, task, reporter)
         return q, "log"
+
+    def _rehearsed(self, study: Study, last: QFunction | None, reporter: Reporter) -> QFunction | None:
+        """A table or a network, unless the log teaches better. A network goes on while its scales hold."""
+        world, number, count = study.world, len(self.collected), len(self.shares)
+        if world is None or study.prefers_log or (is_linear_quadratic(study.judge) and not self.make_q):
+            return None
+        q = self.make_q(self.problem, study.data) if self.make_q else study.table()
+        q = q or MLP(copy.deepcopy(study.judge.domain), seed=self.seed)
+        if q.is_fixed_basis or q.domain.memory.depth:
+            return None
+        share = 1.0 if number == count else 0.5
+        if last and last.kind == q.kind and not q.is_solved and _scales_hold(last.domain.cpu(), q.domain):
+            q, floor, share = last.cpu(), last.domain.floor, 1.0 if number == count else 2 / count
+            q.domain.widen(study.data)
+            q.shift_value(floor - q.domain.floor)
+        world = replace(world, learner=copy.deepcopy(q.domain))
+        solver = solver_for(q, world if number == count else world.for_exploring(number), share)
+        solver.learn(q.to(self.device), Task(study.data, Objective(), self.seed * 1000 + number), reporter)
+        return q
 
     def _relay(self, number: int, progress: Progress) -> None:
         done = (number - 1 + progress.done) / len(self.shares)
@@ -226,6 +259,11 @@ class Campaign:
     def _starts(self, number: int) -> int:
         """Seeds of episodes, far from the small ones on which controllers are usually scored."""
         return (1 + self.seed % 1000) * 1_000_000_007 % 2**31 + number * 1_000_003
+
+
+def _scales_hold(old: Domain, new: Domain) -> bool:
+    scales = [torch.cat([each.value_scale[None], each.scaling.matrix.norm(dim=0)]) for each in (old, new)]
+    return bool((scales[1] / scales[0]).log().abs().max() < math.log(_DRIFT))
 
 
 def _sure_gain(baseline: Tensor, totals: Tensor, guess: float) -> float:

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -17,16 +18,18 @@ from neuralq.losses.linear_residual import Instruments
 from neuralq.memory.history import History
 from neuralq.memory.memory import Memory
 from neuralq.pipeline.defaults import is_linear_quadratic, main_kind, polynomials
-from neuralq.pipeline.rehearsal import rehearsal
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.rehearsal.choice import blank_table, log_teaches_better, solver_for
+from neuralq.rehearsal.recorded import rehearsal
+from neuralq.rehearsal.world import World
 from neuralq.solvers.choice import Method
 from neuralq.solvers.level import anchor, sample_states
 from neuralq.solvers.progress import Postponed, Reporter, State
-from neuralq.solvers.solver import Outcome, Task
+from neuralq.solvers.solver import Outcome, Solver, Task
 from neuralq.surrogates.design import CAUTIONS, Design
 from neuralq.surrogates.robustness import MOST_DOUBT
 
@@ -61,13 +64,20 @@ class Study:
         self.rehearses = method.rehearse is not False and self.can_rehearse
         if method.rehearse and not self.rehearses and not judge.objects:
             raise InputError(
-                "Only one plant with a known cost can be rehearsed, and not a finite chain, whose table is its own "
-                "model. Leave rehearse out."
+                "Only one plant can be rehearsed, and not a finite chain, whose table is its own model. A cost that is "
+                "known only by samples also needs measured states, a discount, and the default loss and solver. Leave "
+                "rehearse out."
             )
 
     @property
     def can_rehearse(self) -> bool:
-        return self.designer is not None
+        return self.designer is not None or self.world is not None
+
+    @cached_property
+    def world(self) -> World | None:
+        """Where rehearsal has solvers of its own. With any other loss or solver, it is on a recording."""
+        method = self.method
+        return self.judge.world if method.rehearse is not False and method.is_usual and not method.solver else None
 
     def unlearned(self) -> Candidate:
         """What stands in a result where the data allow no learning."""
@@ -96,19 +106,34 @@ class Study:
             self._try_designs()
             if self.is_exact or (self.designer and self.designer.memory.holds_input):
                 return  # an observer was made for the linear law, and is too large for any other
-        main = self.first_choice()
-        for q in polynomials(self.judge, main.domain) if self.method.is_usual else []:
+        simple = polynomials(self.judge, self._domain(self._memory())) if self.method.is_usual else []
+        for q in simple:
             self.try_given(q, thorough=False)
+        if (table := self.table()) is not None and not self.prefers_log:
+            self._rehearse(table)
+            if self.candidates[-1].finding.passed and not simple:
+                return
+        main = self.first_choice()
         if main.is_fixed_basis or not self.method.is_usual:
             self.try_given(main, thorough=True)
         if self.method.is_usual and self.method.solver is None and main.is_flexible:
             network = MLP(copy.deepcopy(main.domain).cpu(), seed=self.method.seed) if main.is_fixed_basis else main
             if self._could_do_better(network):
                 self.try_given(network, thorough=True)
+        if table is not None and self.prefers_log and not self.best().finding.passed:
+            self._rehearse(table)
+
+    def table(self) -> QFunction | None:
+        """An empty one, where it can be filled and no quadratic is exact."""
+        return blank_table(self.world) if self.world and not is_linear_quadratic(self.judge) else None
+
+    @property
+    def prefers_log(self) -> bool:
+        return not self.method.rehearse and (self.world is None or log_teaches_better(self.world))
 
     def try_given(self, q: QFunction, thorough: bool, learned: bool = False) -> None:
         """From the log, unless told to rehearse. If `thorough`, a fresh twin rehearses where that may do better."""
-        if self.method.rehearse:
+        if self.method.rehearse or q.is_solved:
             self._rehearse(q)
             return
         twin = (self.untrained if learned else copy.deepcopy(q)) if thorough and self.rehearses else None
@@ -117,16 +142,24 @@ class Study:
             twin = None
             if self.is_exact and self.best().finding.passed:
                 return
+        if twin is not None and not (q.is_fixed_basis or learned or self.prefers_log):
+            self._rehearse(twin)
+            twin = None
+            if self.candidates[-1].finding.passed:
+                return
         self.check(self.record(q, "log") if learned else self.learn(q))
         if twin is not None and not self._keeps_its_promise(self.best()) and not self._is_hopeless():
             self._rehearse(twin)
 
-    def learn(self, q: QFunction, data: Recording | None = None, source: str = "log") -> Candidate:
-        objective, solver = self.method.pair(q.to(self.device))
-        reporter, resume = self._reporter_for(solver.is_quick and q.is_fixed_basis)
+    def learn(
+        self, q: QFunction, data: Recording | None = None, source: str = "log", solver: Solver | None = None
+    ) -> Candidate:
+        method = replace(self.method, solver=solver or self.method.solver)
+        objective, solver = method.pair(q.to(self.device))
+        reporter, resume = self._reporter_for(solver.is_quick and (q.is_fixed_basis or q.is_solved))
         instruments = self.instruments_for(q) if data is None else None
         outcome = solver.learn(q, Task(data or self.data, objective, self.method.seed, resume, instruments), reporter)
-        candidate = self.record(q, source)
+        candidate = self.record(q, source, solver)
         candidate.outcome, candidate.reports = outcome, reporter if isinstance(reporter, Postponed) else None
         if q.domain.agents:
             self._silence_unidentified(candidate)
@@ -155,10 +188,10 @@ class Study:
             )
         return candidate
 
-    def record(self, q: QFunction, source: str) -> Candidate:
-        objective, solver = self.method.pair(q)
+    def record(self, q: QFunction, source: str, solver: Solver | None = None) -> Candidate:
+        objective, solver = replace(self.method, solver=solver or self.method.solver).pair(q)
         method = {"kind": q.kind, "loss": objective.loss, "solver": solver.name, "source": source}
-        given = {**vars(objective), **vars(solver), "seed": self.method.seed}
+        given = {**vars(objective), **solver.settings(), "seed": self.method.seed}
         settings = {name: _shown(each) for name, each in given.items() if each is not None}
         return Candidate(q, method, settings=settings)
 
@@ -202,9 +235,16 @@ class Study:
             self.candidates[-1].finding = self.judge.hear(self.candidates[-1].q, converged=False)
 
     def _rehearse(self, q: QFunction) -> None:
+        if self.world and not q.domain.memory.depth and not (q.is_fixed_basis and self.designer):
+            self.check(self.learn(q, None, "surrogate", solver_for(q, replace(self.world, learner=_on_cpu(q)))))
+            return
+        if self.designer is None or q.is_solved:
+            raise InputError(
+                "A table is filled by rehearsal on measured states, with the default loss and solver; and so is any "
+                "rehearsal of a cost that is known only by samples. Leave out rehearse, loss, solver and history."
+            )
         designer, found = self.designer, self.judge.identified
-        assert designer is not None
-        domain = copy.deepcopy(q.domain).to("cpu", torch.float64)
+        domain = _on_cpu(q)
         if self.teaches_directly and isinstance(q, LinearQ) and q.is_quadratic and not q.tied:
             design = designer.on(domain.memory)
             if design is not None:
@@ -284,6 +324,10 @@ class Study:
                 f"The input of {int(agents.sum())} of the agents ({listed}) has too little effect to identify a "
                 "policy, so their gain is zero. Excite them more strongly."
             )
+
+
+def _on_cpu(q: QFunction) -> Domain:
+    return copy.deepcopy(q.domain).to("cpu", torch.float64)
 
 
 def _shown(setting: object) -> str | float:

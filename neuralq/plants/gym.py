@@ -13,6 +13,7 @@ from neuralq.plants.environments import Actor, Stop
 from neuralq.problem.problem import Problem
 
 Episode = list[list[float]]  # rows of: the place in it, the step's cost, whether terminal, the state, the input
+_LONGEST = 1000  # steps, for an episode whose limit is not stated
 
 
 class Gym:
@@ -31,6 +32,8 @@ class Gym:
             raise InputError(f"Gymnasium cannot make {environment!r}: {error}") from error
         self.is_vector, spaces = isinstance(self.env, gymnasium.vector.VectorEnv), gymnasium.spaces
         self.width, self.unrecorded, single = getattr(self.env, "num_envs", 1), 0, "single_" * self.is_vector
+        if not self.is_vector and isinstance(self.env.observation_space, spaces.Dict):
+            self.env = gymnasium.wrappers.FlattenObservation(self.env)
         observations, self.actions = (getattr(self.env, f"{single}{kind}_space") for kind in ("observation", "action"))
         if not isinstance(observations, spaces.Box):
             raise InputError(f"The environment's observations are {observations}. Wrap it to make them a Box.")
@@ -38,7 +41,9 @@ class Gym:
         self.is_discrete = not np.issubdtype(self.actions.dtype, np.floating)
         self.signals = Signals(numbered("x", math.prod(observations.shape)), numbered("u", self.bounds.shape[1]))
         self.period = float(self._attribute("dt") or 1.0)
-        self.episode_steps = getattr(self.env.spec or self._attribute("spec"), "max_episode_steps", None) or 200
+        stated = getattr(self.env.spec or self._attribute("spec"), "max_episode_steps", None)
+        wrapped = not self.is_vector and self.env.has_wrapper_attr("_max_episode_steps")
+        self.episode_steps = self.env.get_wrapper_attr("_max_episode_steps") if wrapped else stated or _LONGEST
         mode = self.env.metadata.get("autoreset_mode", "NextStep") if self.is_vector else None
         self._resets = getattr(mode, "value", mode)
         if self._resets == "Disabled":

@@ -57,8 +57,7 @@ class Formula:
             cause = getattr(error, "msg", "it is nested too deeply")
             raise self._refusal(f"cannot be read: {cause}. Write it like x**2 + 0.1*u**2") from None
         self._check(self._tree, depth=0)
-        if self.uses_memory:
-            self._tree = _AsNames().visit(self._tree)
+        self._tree = _Prepared().visit(self._tree)
 
     @property
     def uses_memory(self) -> bool:
@@ -127,7 +126,15 @@ class Formula:
         return InputError(f"The formula {shown!r} {complaint}.")
 
 
-class _AsNames(ast.NodeTransformer):
+class _Prepared(ast.NodeTransformer):
+    """Set points and rates become names. Squares become products, which are far faster than a tensor's power."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.BinOp(left=base, op=ast.Pow(), right=ast.Constant(value=2)):
+                return ast.Call(ast.Name("square", ast.Load()), [base], [])
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         match node:
             case ast.Call(func=ast.Name(id=name), args=[ast.Name(id=signal)]) if name in _OF_SIGNALS:
@@ -146,6 +153,7 @@ def _functions() -> dict[str, Any]:
 
     return {name: getattr(torch, name) for name in [*_UNARY, "atan2"]} | {
         "wrap": wrap,
+        "square": lambda value: value * value,
         "min": lambda *values: reduce(torch.minimum, values),
         "max": lambda *values: reduce(torch.maximum, values),
     }

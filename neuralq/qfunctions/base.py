@@ -129,7 +129,8 @@ class QFunction(nn.Module):
 
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
         """What the Bellman residual is made of."""
-        raise NotImplementedError
+        value, dependence = self.parts(x)
+        return Terms(value, dependence.at(u) - dependence.least()[0], None)
 
     def action(self, x: Tensor, limited: bool = True) -> Tensor:
         return self.domain.policy(self.dependence, x, limited)
@@ -140,6 +141,10 @@ class QFunction(nn.Module):
 
     def dependence(self, x: Tensor) -> Dependence:
         raise NotImplementedError
+
+    def parts(self, x: Tensor) -> tuple[Tensor, Dependence]:
+        """Both at once."""
+        return self.value_of(x), self.dependence(x)
 
     def weight(self, x: Tensor) -> Tensor | None:
         """The state weighting of the losses (section V), if there is one."""

@@ -75,6 +75,10 @@ class MLP(QFunction):
     def dependence(self, x: Tensor) -> Dependence:
         return self._dependence(x, self.head(self.features(x)))
 
+    def parts(self, x: Tensor) -> tuple[Tensor, Dependence]:
+        heads = self.head(self.features(x))
+        return self._value(heads), self._dependence(x, heads)
+
     def terms(self, x: Tensor, u: Tensor, slack: bool = False) -> Terms:
         heads = self.head(self.features(x))
         dependence = self._dependence(x, heads)

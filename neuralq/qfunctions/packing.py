@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from neuralq.data.recording import Signals
 from neuralq.errors import InputError
+from neuralq.memory.circles import Circles
 from neuralq.memory.history import History
 from neuralq.memory.memory import Memory
 from neuralq.memory.observer import Observer
@@ -21,6 +22,7 @@ from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
 from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.qfunctions.quadratics import Quadratics
+from neuralq.qfunctions.table import Table
 
 _BASES: dict[str, type[Basis]] = {each.__name__: each for each in (Polynomial, RBF, Indicators, Formulas)}
 _MEMORIES: dict[str, type[Memory]] = {"History": History, "Observer": Observer, "Tracking": Tracking}
@@ -69,6 +71,8 @@ def rebuild(
     q: QFunction
     if settings["name"] == "MLP":
         q = MLP(domain, trunk=module, layers=settings["layers"])
+    elif settings["name"] == "Table":
+        q = Table(domain, Circles([(i, j) for i, j in settings["pairs"]], settings["others"]), settings["nodes"])
     elif settings["name"] == "Quadratics" and isinstance(domain, MoveDomain):
         adopt_buffers(q := Quadratics(domain), "", tensors)
     else:

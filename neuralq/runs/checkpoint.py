@@ -41,7 +41,8 @@ def load_surrogate(path: str | PathLike[str]) -> Surrogate | Chain:
     path = Path(path) / "surrogate.safetensors" if Path(path).is_dir() else Path(path)
     description, tensors = read(path, "surrogate")
     kind, signals = _SURROGATES[description.pop("name")], Signals(**description.pop("signals"))
-    packing.adopt_buffers(surrogate := kind(signals, **description), "", tensors)
+    surrogate = kind(signals, **description)
+    packing.adopt_buffers(surrogate, "", surrogate.state_dict() | tensors)  # an earlier file has no waves
     return surrogate
 
 

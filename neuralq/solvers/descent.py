@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,10 +12,8 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from neuralq.data import ranks
-from neuralq.data.windows import Windows
 from neuralq.errors import InputError
 from neuralq.solvers.cuda_graph import Step, graphed
-from neuralq.solvers.learners import Population, Single
 from neuralq.solvers.progress import State, prefixed, under
 
 MakeOptimizer = str | Callable[..., Any]
@@ -23,11 +21,23 @@ MakeScheduler = Callable[[Optimizer], LRScheduler]
 _NAMES = ["Adam", "AdamW", "Adamax", "Adagrad", "LBFGS", "NAdam", "RAdam", "RMSprop", "SGD"]
 
 
+class Learner(Protocol):
+    """What an optimizer steps. A batch is anything that the ranks can share out by slicing."""
+
+    parameters: list[Tensor]
+
+    def terms(self, batch: Any, trains: bool, /) -> dict[str, Tensor]: ...
+
+    def follow(self, updates: int) -> None: ...
+
+    def tensors(self) -> dict[str, Tensor]: ...
+
+
 class Descent:
     """`steps` steps. With no scheduler the rate rises to `rate` and falls to nothing; a line search keeps it."""
 
     def __init__(
-        self, learner: Single | Population, kind: MakeOptimizer, schedule: MakeScheduler | None, rate: float, steps: int
+        self, learner: Learner, kind: MakeOptimizer, schedule: MakeScheduler | None, rate: float, steps: int
     ) -> None:
         self.learner, self.steps, self.taken = learner, steps, 0
         self.optimizer = make_optimizer(kind, learner.parameters, rate)
@@ -39,7 +49,7 @@ class Descent:
         )
         self._graphs: dict[bool, Step] = {}
 
-    def step(self, windows: Windows, trains: bool) -> dict[str, Tensor]:
+    def step(self, batch: Any, trains: bool) -> dict[str, Tensor]:
         """`trains` is the mode of a user's module."""
         update: Step = partial(self._update, trains)
         if self.captures:
@@ -47,7 +57,7 @@ class Descent:
         if self.scheduler is None and not self.searches:
             self._set_rates([peak * _one_cycle((self.taken + 0.5) / self.steps) for peak in self.peaks])
         self.rate = self.optimizer.param_groups[0]["lr"]
-        terms, self.taken = update(windows), self.taken + 1
+        terms, self.taken = update(batch), self.taken + 1
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(float(ranks.add_up(torch.stack(list(terms.values())).sum())))
         elif self.scheduler:
@@ -94,12 +104,12 @@ class Descent:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
-    def _update(self, trains: bool, windows: Windows) -> dict[str, Tensor]:
+    def _update(self, trains: bool, batch: Any) -> dict[str, Tensor]:
         evaluations: list[dict[str, Tensor]] = []
 
         @torch.enable_grad()
         def closure() -> Tensor:
-            loss, terms = self._differentiate(windows, trains)
+            loss, terms = self._differentiate(batch, trains)
             evaluations.append(terms)
             return loss
 
@@ -112,15 +122,15 @@ class Descent:
         self.learner.follow(len(evaluations))
         return evaluations[0]
 
-    def _differentiate(self, windows: Windows, trains: bool) -> tuple[Tensor, dict[str, Tensor]]:
-        share = windows[ranks.rank() :: ranks.count()] if ranks.count() > 1 else windows
+    def _differentiate(self, batch: Any, trains: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        share = batch[ranks.rank() :: ranks.count()] if ranks.count() > 1 else batch
         terms = self.learner.terms(share, trains)
         first, *others = terms.values()
         loss = sum(others, start=first)
         loss = loss.sum() if loss.dim() else loss
         results = [loss.detach(), *torch.autograd.grad(loss, self.learner.parameters, materialize_grads=True)]
-        if share is not windows:
-            flat = ranks.add_up(torch.cat([each.flatten() for each in results]) * (len(share) / len(windows)))
+        if share is not batch:
+            flat = ranks.add_up(torch.cat([each.flatten() for each in results]) * (len(share) / len(batch)))
             parts = flat.split([each.numel() for each in results])
             results = [part.view_as(each).to(each.dtype) for part, each in zip(parts, results, strict=True)]
         for parameter, gradient in zip(self.learner.parameters, results[1:], strict=True):

@@ -18,33 +18,38 @@ _DAMPING = 1e-3  # of the typical gradient, so that axes with nothing but roundi
 class MatrixGain(torch.optim.Optimizer):
     def __init__(self, parameters: list[Tensor], lr: float) -> None:
         super().__init__(parameters, {"lr": lr})
-        self.taken = 0
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        self.taken += 1
         (group,) = self.param_groups
-        rate = group["lr"] * (1 - _MEMORY**self.taken) ** 0.5 / (1 - _MOMENTUM**self.taken)
-        for weight in (each for each in group["params"] if each.grad is not None):
-            state, gradient = self.state[weight], weight.grad
-            if not state:
-                state |= {"mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
-            mean, turns = (
-                state["mean"].lerp_(gradient, 1 - _MOMENTUM),
-                weight.dim() == 2 and max(weight.shape) <= _WIDEST,
-            )
-            if turns:
-                left, right = self._axes(state, gradient)
-                gradient, mean = left.T @ gradient @ right, left.T @ mean @ right
-            square = state["square"].lerp_(gradient.square(), 1 - _MEMORY)
-            step = mean / (square.sqrt() + (_DAMPING * square.mean().sqrt() + 1e-12))
-            weight.sub_(left @ step @ right.T if turns else step, alpha=rate)
+        weights = [each for each in group["params"] if each.grad is not None]
+        states, gradients = [self.state[each] or self._begin(each) for each in weights], [each.grad for each in weights]
+        means, squares, counts = ([state[name] for state in states] for name in ("mean", "square", "step"))
+        torch._foreach_add_(counts, 1)
+        torch._foreach_lerp_(means, gradients, 1 - _MOMENTUM)
+        taken, turned = int(counts[0]), [(i, state) for i, state in enumerate(states) if "rows" in state]
+        for i, state in turned:
+            state["rows"].addmm_(gradients[i], gradients[i].T, beta=_MEMORY)
+            state["columns"].addmm_(gradients[i].T, gradients[i], beta=_MEMORY)
+            if "left" not in state or taken % _RENEWAL == 1:
+                state["left"], state["right"] = _axes(state["rows"]), _axes(state["columns"])
+            gradients[i], means[i] = (state["left"].T @ each @ state["right"] for each in (gradients[i], means[i]))
+        torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), 1 - _MEMORY)
+        sizes = torch._foreach_sqrt(squares)
+        typical = torch._foreach_mul(torch._foreach_norm(sizes), [_DAMPING / each.numel() ** 0.5 for each in sizes])
+        torch._foreach_add_(sizes, torch._foreach_add(typical, 1e-12))
+        steps = list(torch._foreach_div(means, sizes))
+        for i, state in turned:
+            steps[i] = state["left"] @ steps[i] @ state["right"].T
+        torch._foreach_sub_(weights, steps, alpha=group["lr"] * (1 - _MEMORY**taken) ** 0.5 / (1 - _MOMENTUM**taken))
 
-    def _axes(self, state: dict[str, Any], gradient: Tensor) -> list[Tensor]:
-        products = [gradient @ gradient.T, gradient.T @ gradient]
-        sums = state["sums"] = [
-            new + _MEMORY * old for new, old in zip(products, state.get("sums", (0, 0)), strict=True)
-        ]
-        if "axes" not in state or self.taken % _RENEWAL == 1:
-            state["axes"] = [torch.linalg.eigh(each.double().nan_to_num(0, 0, 0))[1].to(each) for each in sums]
-        return state["axes"]
+    def _begin(self, weight: Tensor) -> dict[str, Tensor]:
+        state = self.state[weight]
+        state |= {"step": torch.zeros(()), "mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
+        if weight.dim() == 2 and max(weight.shape) <= _WIDEST:
+            state["rows"], state["columns"] = (weight.new_zeros(size, size) for size in weight.shape)
+        return state
+
+
+def _axes(products: Tensor) -> Tensor:
+    return torch.linalg.eigh(products.double().nan_to_num(0, 0, 0))[1].to(products).contiguous()

@@ -76,6 +76,10 @@ class Solver:
     def default_loss(self, q: QFunction, beta: float | None) -> str:
         return "bellman" if beta is not None or q.tied else "galerkin"
 
+    def settings(self) -> dict[str, object]:
+        """For a run's record."""
+        return dict(vars(self))
+
     def require(self, q: QFunction, objective: Objective) -> None:
         """Refuse what it cannot learn, before anything is done."""
 

@@ -22,6 +22,7 @@ from neuralq.surrogates.surrogate import Surrogate, circling
 from neuralq.surrogates.term_choice import Regression, choose_terms
 from neuralq.surrogates.terms import FACTORS, Terms
 
+_MOST_WAY = 0.6 * math.tau  # round a circle: so much of a sine shows the rest
 _STARTS = 2_048
 _SAMPLE = 16_384  # rows on which the form is chosen
 _SLIGHT = 0.3  # of the variance that the inputs explain; terms must then explain a hundredth of that
@@ -80,7 +81,7 @@ class Fitter:
     To the bank, each term is one more input. With a `span` above 1, every table is smoothed over it.
     """
 
-    def __init__(self, data: Recording, is_angle: Tensor) -> None:
+    def __init__(self, data: Recording, is_angle: Tensor, crossed: Tensor) -> None:
         self.data, self.is_angle, self.span = data, is_angle, 1
         rows = data.excerpt().agent(0)
         self.n, self.m = len(is_angle), rows.inputs.shape[1]
@@ -92,7 +93,7 @@ class Fitter:
         self.middle = torch.where(is_angle, circular_mean(rows.states), rows.states.mean(0))
         turned = torch.where(is_angle, self.middle + wrap(rows.states - self.middle), rows.states)
         model.is_angle, model.low, model.high = is_angle, turned.amin(0), turned.amax(0)
-        model.circles = circling(model.low, model.high, is_angle)
+        model.circles = circling(model.low, model.high, is_angle) | (crossed & (model.high - model.low > _MOST_WAY))
         model.sensor, model.misfit = torch.zeros_like(self.middle), self.middle.new_tensor([0, math.pi])
         # A smooth input's mean over a row is right only to second order, which is no nonlinearity.
         self.negligible = 1e-7 if data.signals.hold else 1e-4

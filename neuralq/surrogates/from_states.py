@@ -10,18 +10,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from neuralq.data.regression import centre_and_scale, least_squares
+from neuralq.data.regression import centre_and_scale, least_squares, unexplained
 from neuralq.data.rows import Rows
 from neuralq.surrogates.bank import Tap
 from neuralq.surrogates.fitting import Fitter, Identified
 from neuralq.surrogates.instruments import PastInstruments
 from neuralq.surrogates.polish import ErrorMemory, Likelihood
+from neuralq.surrogates.remainder import fit_remainder
 from neuralq.surrogates.sums import steps_of, typical_length
 from neuralq.surrogates.surrogate import Surrogate
 
 _POLISHED_WEIGHTS = 400  # beyond this, instruments take the place of maximum likelihood
 _POLISH_NUMBERS = 3_000_000  # derivatives in each of its iterations
 _EXCERPT_BIAS = 0.01  # in the log likelihood of a row
+_NEGLIGIBLE = 2e-3  # of the motion: an error that is not worth a remainder
 _FORGOTTEN = 4_096  # rows in which a predictor forgets its start, at the edge of a chunk
 
 
@@ -61,9 +63,26 @@ def from_states(fitter: Fitter) -> Identified:
         model.sensed = (-model.lean[0, columns.shape[1] :][:n].diagonal()).clamp(0, 1)
     else:
         errors = moved - columns @ model.lean[0]
-    found = fitter.conclude(fitter.tables(steps, columns[steps], moved[steps], errors[steps]), errors[steps], rows, 0)
+    columns, moved, errors, remainder = columns[steps], moved[steps], errors[steps], None
+    if not model.is_linear:
+        # Least squares on the columns would bring back the bias of sensor noise.
+        left = unexplained(columns[:, lean], errors) if noisy else errors
+        variables = model.smooth_variables(rows.states[steps], rows.inputs[steps])
+        remainder = fit_remainder(variables, columns[:, lean], left, _NEGLIGIBLE * moved.std(0))
+    if remainder:
+        shrunk, errors = (
+            (remainder.errors.std(0) / (left.std(0) + 1e-300)).clamp(max=1),
+            errors - left + remainder.errors,
+        )
+        for weights in (model.lean, model.witness):
+            weights[1:] = weights[0] + shrunk * (weights[1:] - weights[0])
+            weights[:, lean] += remainder.change
+    found = fitter.conclude(fitter.tables(steps, columns, moved, errors), errors, rows, 0)
     if memory is not None:
         _remember_errors(model, memory, w[found.places])
+    if remainder:
+        model.waves, model.plain = remainder.waves, torch.cat([model.plain, 0 * remainder.weights[:1]], 1)
+        model.lean, model.witness = (torch.cat([each, remainder.weights], 1) for each in (model.lean, model.witness))
     return replace(found, instruments=instruments)
 
 

@@ -11,6 +11,7 @@ from neuralq.data.recording import Signals
 from neuralq.plants.plant import SampledPlant
 from neuralq.problem.formula import wrap
 from neuralq.surrogates.linear import LinearPlant, secants
+from neuralq.surrogates.remainder import Waves
 from neuralq.surrogates.terms import Terms
 
 _NUDGE = 0.02  # of each signal's spread, for secants
@@ -22,7 +23,7 @@ class Surrogate(SampledPlant, nn.Module):
 
     Its state is x = (y, z): the measurements, and what it knows of their past. In each row
 
-        y changes by Δ + e, with Δ = (1, (x, u) - centre, terms(x, u)) @ weights and a noise e,
+        y changes by Δ + e, with Δ = (1, (x, u) - centre, terms(x, u), waves(y, u)) @ weights and a noise e,
         z becomes (z, u, terms) @ transition + Δ @ intake + e @ surprise.
 
     Weights have a leading dimension of models. The first is the estimate, and the others are its siblings:
@@ -62,7 +63,7 @@ class Surrogate(SampledPlant, nn.Module):
         self.signals, self.period, self.pace, self.rows = signals, period, pace, rows
         self.states, self.inputs, self.partial = list(signals.states), signals.driving, signals.partial
         self.disturbances = list(signals.disturbances)
-        self.terms = Terms()
+        self.terms, self.waves = Terms(), Waves()
         for name in Surrogate.__annotations__:
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
@@ -79,7 +80,14 @@ class Surrogate(SampledPlant, nn.Module):
         point = torch.cat([x, u], -1)
         offsets = self.offsets(point)
         offsets = offsets * (offsets.abs() > 1e-13 * self.centre.abs())  # or a constant's rounding would be fitted
-        return torch.cat([torch.ones_like(u[..., :1]), offsets, self.terms(point)], -1)
+        waves = self.waves(self.smooth_variables(x, u)) if len(self.waves) else u[..., :0]
+        return torch.cat([torch.ones_like(u[..., :1]), offsets, self.terms(point), waves], -1)
+
+    def smooth_variables(self, x: Tensor, u: Tensor) -> Tensor:
+        """Those of the waves: the measurements, with each angle as a sine and a cosine, and the input."""
+        y = x[..., : self.n]
+        angles = y[..., self.is_angle]
+        return torch.cat([y[..., ~self.is_angle], angles.sin(), angles.cos(), u], -1)
 
     def offsets(self, point: Tensor) -> Tensor:
         """From the centre. An angle that goes all the way round acts through its sine and cosine alone."""
@@ -96,8 +104,11 @@ class Surrogate(SampledPlant, nn.Module):
         point, first = torch.cat([x, u], -1), 1 + len(self.centre)
         change = weights[..., :1, :] + self.offsets(point) @ weights[..., 1:first, :]
         if not self.is_linear:
-            terms = self.terms.simulated(point, change, weights[..., first:, :], friction)
-            point, change = torch.cat([point, terms], -1), change + terms @ weights[..., first:, :]
+            of_terms, of_waves = weights[..., first:, :].split([len(self.terms), len(self.waves)], -2)
+            if len(self.waves):
+                change = change + self.waves.weighed(self.smooth_variables(x, u), of_waves)
+            terms = self.terms.simulated(point, change, of_terms, friction)
+            point, change = torch.cat([point, terms], -1), change + terms @ of_terms
         y, z = x[..., : self.n] + change, point[..., self.n :] @ self.transition + change @ self.intake
         return torch.cat([y, z] if noise is None else [y + noise, z + noise @ self.surprise], -1)
 

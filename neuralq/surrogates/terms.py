@@ -1,11 +1,13 @@
 """The nonlinear part of a surrogate: a few products of simple functions."""
 
+import itertools
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from neuralq.data.regression import centre_and_scale
+from neuralq.data.regression import centre_and_scale, with_constant
 
 _KINDS = 9  # of function for each variable: itself, sine, cosine, sign, stillness, size, and three soft hinges
 _SIGN, _STILL, _SIZE = 3, 4, 5
@@ -48,8 +50,20 @@ class Terms(nn.Module):
     def of(self, variables: Tensor, signs: Tensor | None = None) -> Tensor:
         if not len(self):
             return variables[..., :0]
-        first, *others = self.atoms(variables, signs)[..., self.factors.T].unbind(-2)
-        return math.prod(others, start=first)
+        # With the rows last, each simple function is one run of memory. Only those that are used are computed.
+        factors = [[place - 1 for place in term if place] for term in self.factors.tolist()]
+        count, flat = len(self.scale), variables.reshape(-1, len(self.scale))
+        signs = None if signs is None else signs.reshape(-1, count).T
+        kinds = self._kinds(flat.T.contiguous(), signs, {place // count for term in factors for place in term})
+        atoms = torch.cat([torch.ones_like(flat[:, :1].T), *kinds.values()])
+        order = {kind: 1 + i * count for i, kind in enumerate(kinds)}
+        columns = itertools.zip_longest(
+            *([order[at // count] + at % count for at in term] for term in factors), fillvalue=0
+        )
+        first, *others = (atoms.index_select(0, torch.tensor(each)) for each in columns)
+        for other in others:
+            first *= other
+        return first.T.reshape(*variables.shape[:-1], -1)
 
     def unrubbed(self, variables: Tensor) -> Tensor:
         """With no friction. The sign of an input is none: it makes a dead zone."""
@@ -103,17 +117,26 @@ class Terms(nn.Module):
         """`[terms, factors, variables]`."""
         return self.factors[..., None] == 1 + kind * len(self.scale) + torch.arange(len(self.scale))
 
-    def atoms(self, variables: Tensor, signs: Tensor | None = None) -> Tensor:
-        """A constant, and then each kind of function of each variable. `factors` holds places among these.
+    def atoms(self, variables: Tensor) -> Tensor:
+        """A constant, and then each kind of function of each variable. `factors` holds places among these."""
+        return with_constant(torch.cat([*self._kinds(variables.T, None, set(range(_KINDS))).values()]).T)
+
+    def _kinds(self, variables: Tensor, signs: Tensor | None, wanted: set[int]) -> dict[int, Tensor]:
+        """Those functions of `variables[·, rows]`.
 
         While something is stuck, friction cancels whatever pushes it. Stillness keeps such logged rows from hiding the
         input's effect. It has no place in a simulation, which gives the `signs`.
         """
-        variables = variables.clamp(self.low, self.high)
-        z = (variables - self.centre) / self.scale
-        phase = torch.where(self.is_angle, variables, z)
-        sign = (variables / (_STUCK * self.scale)).clamp(-1, 1) if signs is None else signs
-        hinges = nn.functional.softplus(z[..., None, :] - self.knots, beta=8).flatten(-2)
-        size = variables.abs() / self.scale
-        dry = torch.cat([sign, (1 - sign.abs()) * (signs is None)], -1)
-        return torch.cat([torch.ones_like(z[..., :1]), z, phase.sin(), phase.cos(), dry, size, hinges], -1)
+        variables, scale = variables.clamp(self.low[:, None], self.high[:, None]), self.scale[:, None]
+        z = (variables - self.centre[:, None]) / scale
+        phase = torch.where(self.is_angle[:, None], variables, z)
+
+        def sign() -> Tensor:
+            return (variables / (_STUCK * scale)).clamp(-1, 1) if signs is None else signs
+
+        def hinge(knot: int) -> Tensor:
+            return nn.functional.softplus(z - self.knots[knot, :, None], beta=8)
+
+        kinds = [lambda: z, phase.sin, phase.cos, sign, lambda: (1 - sign().abs()) * (signs is None)]
+        kinds += [lambda: variables.abs() / scale, *(partial(hinge, knot) for knot in range(len(self.knots)))]
+        return {kind: kinds[kind]() for kind in sorted(wanted)}
