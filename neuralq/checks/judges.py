@@ -29,6 +29,7 @@ from neuralq.surrogates.design import Designer
 from neuralq.surrogates.endings import Endings
 from neuralq.surrogates.fitting import Identified
 from neuralq.surrogates.identify import identify
+from neuralq.surrogates.riccati import Quadratic
 from neuralq.surrogates.screening import mended
 from neuralq.surrogates.surrogate import Surrogate, circling
 from neuralq.threads import threads_for
@@ -94,6 +95,12 @@ class Judge:
     def world(self) -> World | None:
         """What a Q-function can rehearse on, where the state is measured, inputs are held, and cost is discounted."""
         return None
+
+    @property
+    def linear_law(self) -> tuple[Quadratic, torch.Tensor] | None:
+        """In that world, the quadratic that is best near the goal, with its origin; if its loop is sound."""
+        design = self.designer.soundest if self.designer and self.world else None
+        return design and (design.quadratic, design.teacher.origin)
 
     @property
     def objects(self) -> bool:
@@ -235,6 +242,11 @@ class _BySamples(Judge):
     def world(self) -> World | None:
         world = self.deputy.world if self.domain.problem.discount else None
         return world and replace(world, learner=self.domain, circles=self.stand_in.circles)
+
+    @property
+    def linear_law(self) -> tuple[Quadratic, torch.Tensor] | None:
+        law = self.deputy.linear_law if self.world else None
+        return law and self.stand_in.unfolded_law(*law)
 
     def _closed_loop(self, q: QFunction) -> Finding:
         circles = self.stand_in.circles

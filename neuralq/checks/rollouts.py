@@ -288,11 +288,12 @@ class Bench:
     def _came_back(self) -> Tensor:
         """Whether the log went on from each start to the cheaper half of its states, so that the way back exists.
 
-        Where episodes end, it is whether the start lay in the first half of its own.
+        Where episodes end, it is whether the start followed an ending, or lay in the first half of an episode that lasted.
         """
         rows = self.found.rows
-        if self.endings:
-            return (rows.ages() <= rows.remaining())[self.found.places]
+        if self.endings and rows.terminal is not None:
+            lasted = rows.remaining() >= rows.ages().clamp(min=10 + round(3 * self.model.pace))
+            return (rows.terminal.roll(1) | lasted)[self.found.places]
         cheap = self.domain.cost(rows.states, self.domain.cost.goal[self.n :]) <= self.heights.median()
         counts = cheap.cumsum(0)
         places, remaining = self.found.places, rows.remaining()[self.found.places]

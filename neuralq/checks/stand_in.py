@@ -15,6 +15,8 @@ from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.fitted_cost import FittedCost
+from neuralq.surrogates.linear import secants
+from neuralq.surrogates.riccati import Quadratic
 
 
 class StandIn:
@@ -34,6 +36,14 @@ class StandIn:
 
     def unfolded(self, data: Recording) -> Recording:
         return _mapped(data, self.circles.unfold, self.signals)
+
+    def unfolded_law(self, law: Quadratic, origin: Tensor) -> tuple[Quadratic, Tensor]:
+        """With each angle's turn from the origin taken along the tangent to its circle."""
+        x, u = origin.tensor_split([len(self.data.signals.states)])
+        tangents = secants(self.circles.unfold, x, torch.full_like(x, 1e-3)).T
+        points = torch.block_diag(x.new_ones(1, 1), tangents)
+        unfolded = Quadratic(points.T @ law.value @ points, law.best @ points, law.curvature)
+        return unfolded, torch.cat([self.circles.unfold(x), u])
 
 
 def _mapped(data: Recording, change: Callable[[Tensor], Tensor], signals: Signals) -> Recording:

@@ -15,10 +15,13 @@ class Explorer:
     """With no controller, the input is uniformly random. Each episode draws its own level of noise.
 
     Quiet episodes refine the policy near the goal, and loud ones keep showing what other inputs do.
-    An input without limits is excited within ±`amplitude`.
+    An input without limits is excited within ±`amplitude`. `loudness` scales what is added to a controller.
     """
 
-    def __init__(self, controller: Actor | None, inputs: InputSet, amplitude: np.ndarray, seed: list[int]) -> None:
+    def __init__(
+        self, controller: Actor | None, inputs: InputSet, amplitude: np.ndarray, seed: list[int], loudness: float = 1.0
+    ) -> None:
+        self.loudness = loudness
         self.controller, self.inputs, self.random = controller, inputs, np.random.default_rng(seed)
         self.lower, self.upper = inputs.lower.numpy(), inputs.upper.numpy()
         self.bounded = np.isfinite(self.upper - self.lower)
@@ -44,10 +47,10 @@ class Explorer:
             return self.last
         u = self.controller(measurement)
         if not self.inputs.finite:
-            u = (u + (0.04 + 0.3 * self.levels) * (self.high - self.low) / 2 * random.normal(size=shape)).clip(
-                self.lower, self.upper
-            )
-        return np.where((random.random(self.levels.shape) < 0.4 * self.levels) & self.bounded, anything, u)
+            size = self.loudness * (0.04 + 0.3 * self.levels) * (self.high - self.low) / 2
+            u = (u + size * random.normal(size=shape)).clip(self.lower, self.upper)
+        strays = random.random(self.levels.shape) < 0.4 * self.levels * self.loudness**2
+        return np.where(strays & self.bounded, anything, u)
 
 
 class Leash:

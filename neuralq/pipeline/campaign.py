@@ -31,6 +31,7 @@ from neuralq.qfunctions.mlp import MLP
 from neuralq.rehearsal.choice import solver_for
 from neuralq.rehearsal.lookahead import Lookahead
 from neuralq.rehearsal.sweeps import Sweeps
+from neuralq.rehearsal.world import gentleness
 from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Progress, Reporter, State, prefixed, under
 from neuralq.solvers.solver import Objective, Task
@@ -108,6 +109,7 @@ class Campaign:
             inputs,
             np.asarray(self.rounds.amplitude),
             [self.seed, number],
+            gentleness(q.domain.pace) if q and self.trains and self.sources[-1] == "surrogate" else 1,
         )
         leash = self._leash() if len(self.shares) > 1 else None
         rows = self.environment.run(explorer, self.shares[number], self.length, self._starts(number), stop=leash)
@@ -181,7 +183,7 @@ class Campaign:
     def _rivals(self) -> list[QFunction]:
         """The last two, then others by what each cost while collecting the next round: the only free evidence."""
         finite = [q for q in self.checkpoints if q.is_finite()]
-        if self.sources[-1] == "surrogate" and not self.checkpoints[-1].is_fixed_basis:  # the others were to explore
+        if self.sources[-1] == "surrogate" and self.trains:  # the others were only to explore
             return finite[-1:]
         pairs = zip(self.checkpoints, self.collected[1:], strict=False)
         logged = {
@@ -235,6 +237,10 @@ class Campaign:
         if world is None or study.prefers_log or (is_linear_quadratic(study.judge) and not self.make_q):
             return None
         q = self.make_q(self.problem, study.data) if self.make_q else study.table()
+        if q is None and number < count and (linear := study.linear_law()):  # it collects as well, in far less time
+            return linear.q
+        if q is None and (linear := study.linear_law()):
+            study.check(linear)
         q = q or MLP(copy.deepcopy(study.judge.domain), seed=self.seed)
         if q.is_fixed_basis or q.domain.memory.depth:
             return None
@@ -246,7 +252,10 @@ class Campaign:
         world = replace(world, learner=copy.deepcopy(q.domain))
         solver = solver_for(q, world if number == count else world.for_exploring(number), share)
         solver.learn(q.to(self.device), Task(study.data, Objective(), self.seed * 1000 + number), reporter)
-        return q
+        if number < count or not study.candidates:
+            return q
+        study.check(study.record(q, "surrogate", solver))
+        return min(study.candidates, key=lambda each: (not each.finding.passed, world.episode_cost(each.q))).q
 
     def _relay(self, number: int, progress: Progress) -> None:
         done = (number - 1 + progress.done) / len(self.shares)

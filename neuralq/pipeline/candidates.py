@@ -31,6 +31,7 @@ from neuralq.solvers.level import anchor, sample_states
 from neuralq.solvers.progress import Postponed, Reporter, State
 from neuralq.solvers.solver import Outcome, Solver, Task
 from neuralq.surrogates.design import CAUTIONS, Design
+from neuralq.surrogates.riccati import Quadratic
 from neuralq.surrogates.robustness import MOST_DOUBT
 
 MakeQ = Callable[[Problem, Recording], QFunction]
@@ -106,6 +107,8 @@ class Study:
             self._try_designs()
             if self.is_exact or (self.designer and self.designer.memory.holds_input):
                 return  # an observer was made for the linear law, and is too large for any other
+        elif not is_linear_quadratic(self.judge) and (linear := self.linear_law()):
+            self.check(linear)
         simple = polynomials(self.judge, self._domain(self._memory())) if self.method.is_usual else []
         for q in simple:
             self.try_given(q, thorough=False)
@@ -122,6 +125,11 @@ class Study:
                 self.try_given(network, thorough=True)
         if table is not None and self.prefers_log and not self.best().finding.passed:
             self._rehearse(table)
+
+    def linear_law(self) -> Candidate | None:
+        """The judge's own, where rehearsal has a world."""
+        law = self.judge.linear_law if self.world else None
+        return law and self._adopted(LinearQ(copy.deepcopy(self.judge.domain), self.data), *law)
 
     def table(self) -> QFunction | None:
         """An empty one, where it can be filled and no quadratic is exact."""
@@ -175,12 +183,7 @@ class Study:
     def adopt(self, design: Design, q: LinearQ | None = None) -> Candidate:
         """The quadratic on which the residual vanishes at every step of the design's teacher."""
         q = LinearQ(self._domain(design.teacher.memory), self.data) if q is None else q
-        q.to(self.device).adopt(design.quadratic, design.teacher.origin)
-        anchor(q, self.data)
-        candidate = self.record(q, "surrogate")
-        candidate.reports = self.reporter.postponed()
-        if candidate.reports:
-            candidate.reports("galerkin", 1.0, q, {"loss/galerkin": held_out_error(q, self.data) ** 2 / 2})
+        candidate = self._adopted(q, design.quadratic, design.teacher.origin)
         if design.caution:
             candidate.notes.append(
                 "The best controller for this cost did not pass the checks, so this one is gentler: it was learned "
@@ -220,6 +223,15 @@ class Study:
         for each in others:
             chosen = each if (each.bellman_error or 0.0) < _TRUER * (chosen.bellman_error or 0.0) else chosen
         return chosen
+
+    def _adopted(self, q: LinearQ, law: Quadratic, origin: torch.Tensor) -> Candidate:
+        q.to(self.device).adopt(law, origin)
+        anchor(q, self.data)
+        candidate = self.record(q, "surrogate")
+        candidate.reports = self.reporter.postponed()
+        if candidate.reports:
+            candidate.reports("galerkin", 1.0, q, {"loss/galerkin": held_out_error(q, self.data) ** 2 / 2})
+        return candidate
 
     def _try_designs(self) -> None:
         """From the boldest, until one passes. Those that the witness already finds unsound need no trial."""

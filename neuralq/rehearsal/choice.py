@@ -9,15 +9,16 @@ from neuralq.rehearsal.sweeps import Sweeps, fill, suits_table
 from neuralq.rehearsal.world import World
 from neuralq.solvers.solver import Solver
 
-_FAITHFUL = 0.01  # the share of the motion that a surrogate may leave unexplained, and still teach best
+_FAITHFUL = 0.05  # of the motion: the median error with which a surrogate still teaches best
 _ENOUGH = 300  # times that the state has moved, for each of its dimensions
 
 
 def log_teaches_better(world: World) -> bool:
-    """Whether the log is long and its sensors clean, while the surrogate leaves much of it unexplained."""
-    model = world.model
+    """Whether the log is long and its sensors clean, while the surrogate leaves much of a usual row unexplained."""
+    model, tables = world.model, world.found.tables
     is_long = model.rows / model.pace >= _ENOUGH * model.n
-    return is_long and not model.sensed.max() > 0.5 and not world.found.tables.is_exact(_FAITHFUL)
+    is_poor = tables.errors.abs().median(0).values > _FAITHFUL * tables.change.std(0)
+    return is_long and not model.sensed.max() > 0.5 and bool(is_poor.any())
 
 
 def blank_table(world: World) -> Table | None:

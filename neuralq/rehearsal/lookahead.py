@@ -26,9 +26,9 @@ _RUNS, _DEPTH = 256, 8  # each lesson gives as many minibatches as it has steps
 _TRACE = 0.9  # λ
 _LIFE, _LIFE_AT_GOAL = 60, 20  # the mean steps of a run, before it starts afresh
 _LOW = 0.04  # of J's usual variation: a height above the floor that counts as the goal
-_FINE = 0.1  # of the same: J's errors count relative to its height plus this
+_FINE = 0.2, 0.03  # of the same, at first and at last: J's errors count relative to its height plus this
 _PROBE = 0.25  # of the world's scale of inputs
-_DITHER = 0.15  # the same, for the noise on the inputs at first
+_DITHER = 0.2, 0.03  # the same, for the noise on the inputs at first and at last
 _FLAT = 0.6  # of the cost's usual variation: H's errors count relative to its own variation plus this
 _MOST_CHOICES = 8
 _INPUT_WEIGHT = 0.4  # of the loss on H's dependence on the input, beside J's
@@ -114,7 +114,7 @@ class _Pupil:
         world, x, path = self.world, self.x, []
         for _ in range(_DEPTH):
             value, best = self._ask(x)
-            rows = world.move(x, u := self._dithered(best, _DITHER * (1 - 2 * done / 3)))
+            rows = world.move(x, u := self._dithered(best, _falling(_DITHER, done)))
             path.append((rows, value, best, u))
             x = rows[-1] + world.noise(_RUNS, self.generator)
         rows, values, best, applied = map(torch.stack, zip(*path, strict=True))
@@ -130,7 +130,7 @@ class _Pupil:
         followed = self._followed(states[tried, :, None].expand(*probes[tried].shape[:-1], -1), probes[tried])
         heights[tried] = (followed - followed.mean(-1, keepdim=True)) / world.duration
         height_weight[tried] = 1 / (heights[tried].std(-1) + _FLAT * self.cost_scale)
-        weights = 1 / ((values - self.floor).clamp(min=0) + _FINE * self.value_scale), height_weight
+        weights = 1 / ((values - self.floor).clamp(min=0) + _falling(_FINE, done) * self.value_scale), height_weight
         parts = world.seen(states), probes, targets, heights, *(alive[:-1] * each for each in weights)
         self.lesson = Lesson(*(each.flatten(0, 1).nan_to_num(0, 0, 0).to(self.device) for each in parts))
         life = torch.where(last < self.floor + _LOW * self.value_scale, _LIFE_AT_GOAL, _LIFE)
@@ -186,6 +186,10 @@ class _Pupil:
         reach = _PROBE * self.world.input_scale
         offsets = reach * torch.cat([0 * axes[..., :1, :], axes, -axes], -2)
         return u.clamp(low + reach, high - reach)[..., None, :] + offsets
+
+
+def _falling(ends: tuple[float, float], done: float) -> float:
+    return ends[0] * (ends[1] / ends[0]) ** done
 
 
 def _state(descent: Descent, pupil: _Pupil) -> State:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from neuralq.data.motion import state_change
+from neuralq.data.regression import thin
 from neuralq.memory.circles import Circles
 from neuralq.memory.scaling import farthest_points
+from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.endings import Endings
 from neuralq.surrogates.fitting import Identified
@@ -23,6 +25,11 @@ _CLEAR, _STILL = 4, 1e-3  # standard errors, and a share of the usual motion, be
 _FLAT = 0.01  # of the cost's usual variation
 _JITTER = 0.25  # of each signal's spread
 _NEAR_GOAL, _AS_LOGGED = 0.3, 0.25  # shares of the starts
+
+
+def gentleness(pace: float) -> float:
+    """The share of an input's range to try. It is less where the whole would throw the state across the data."""
+    return min(1, pace / _PACE)
 
 
 class Step(NamedTuple):
@@ -80,9 +87,9 @@ class World:
 
     @cached_property
     def input_scale(self) -> Tensor:
-        """That range; or less of it, where the whole would throw the state across the data in a step or two."""
+        """Of the changes that are tried in the input."""
         low, high = self.input_range
-        return (high - low) * min(1, self.model.pace / _PACE)
+        return (high - low) * gentleness(self.model.pace)
 
     def seen(self, x: Tensor) -> Tensor:
         """The state of a Q-function."""
@@ -147,6 +154,17 @@ class World:
     @cached_property
     def scatter(self) -> Tensor:
         return self.model.scatter * (1 - self.model.sensed) * self.stride**0.5
+
+    @torch.no_grad()
+    def episode_cost(self, q: QFunction) -> float:
+        """The mean under this policy, from where the logged episodes began."""
+        rows = self.found.rows
+        x = self.whole(rows.states[rows.starts][thin(int(rows.starts.sum()), 256)])
+        total, weight = torch.zeros_like(x[:, 0]), torch.ones_like(x[:, 0])
+        for _ in range(min(math.ceil(-3 / math.log(self.fade)), 1000)):
+            x, cost, onward = self.step(x, q.policy(self.seen(x)).cpu())
+            total, weight = total + weight * cost, weight * onward
+        return float(total.mean().nan_to_num(math.inf))
 
     def for_exploring(self, number: int) -> "World":
         """One sibling, taken for the truth: a policy that suits it goes where the errors matter to the cost.

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from neuralq.data.regression import centre_and_scale, least_squares, unexplained
+from neuralq.data.regression import centre_and_scale, least_squares, standardise, unexplained
 from neuralq.data.rows import Rows
 from neuralq.surrogates.bank import Tap
 from neuralq.surrogates.fitting import Fitter, Identified
@@ -24,6 +24,7 @@ _POLISHED_WEIGHTS = 400  # beyond this, instruments take the place of maximum li
 _POLISH_NUMBERS = 3_000_000  # derivatives in each of its iterations
 _EXCERPT_BIAS = 0.01  # in the log likelihood of a row
 _NEGLIGIBLE = 2e-3  # of the motion: an error that is not worth a remainder
+_EVEN = 0.6  # the least ratio of the errors in quiet rows to those in lively ones, for noise
 _FORGOTTEN = 4_096  # rows in which a predictor forgets its start, at the edge of a chunk
 
 
@@ -42,7 +43,7 @@ def from_states(fitter: Fitter) -> Identified:
     columns, moved = fitter.table(rows, torch.arange(len(rows)))
     errors = moved - columns @ least_squares(columns[steps], moved[steps])
     errors = errors * (errors[steps].square().mean(0) > fitter.negligible * moved[steps].var(0))
-    noisy = _is_undone(errors, rows, settling)
+    noisy = _is_undone(errors, rows, settling) and (model.is_linear or _is_even(errors[steps], moved[steps]))
     instruments = PastInstruments(rows, fitter.is_angle) if noisy and typical_length(rows) > 4 else None
 
     def equations(rows: Rows, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -151,6 +152,13 @@ def _is_undone(errors: Tensor, rows: Rows, settling: int) -> bool:
     follows = steps[rows.remaining()[steps] > 1]
     bound = max(0.05, 3 / math.sqrt(len(follows) + 1))
     return bool(((errors[follows] * errors[follows + 1]).mean(0) < -bound * errors[steps].square().mean(0)).any())
+
+
+def _is_even(errors: Tensor, moved: Tensor) -> bool:
+    """Whether errors are nearly as large where the plant moves little. Those of a wrong model are not."""
+    order = standardise(moved).norm(dim=1).argsort()
+    quiet, lively = (errors[each].abs().mean(0) for each in order.tensor_split(2))
+    return bool((quiet > _EVEN * lively).any())
 
 
 def _drifts(fitter: Fitter, errors: Tensor, rows: Rows, settling: int) -> bool:
