@@ -54,6 +54,7 @@ LOOP_CHECKS = (
     "slow modes decay",
     "margin of stability",
     "peak as asked",
+    "way is known",
     "stays in bounds",
     "comes to rest",
     "leaves no offset",

@@ -17,6 +17,7 @@ from neuralq.surrogates.endings import Endings
 from neuralq.surrogates.robustness import MOST_DOUBT, MOST_LOST, MOST_PEAK, Jury, Robustness
 
 _MISMATCH = 3.0  # the factor by which the input's effect may differ from what the Q-function holds
+_MOST_PARTING = 0.2  # of the motion: 2.5 standard errors must not undo half of it
 _TIE = 0.01  # costs that differ by less are the same
 
 
@@ -47,6 +48,7 @@ class LoopChecks:
             runs = self.bench.run(subject)
         if runs is not None:
             finding.cost = runs.cost
+            finding.checks += [] if runs.doubt is None else [check_way(runs.doubt)]
             finding.checks += check_runs(runs.escaped, runs.swinging if smooth else None)
             finding.checks += self._check_cost(q, runs.cost)
         if gain := q.gain():
@@ -154,6 +156,20 @@ def check_robustness(loop: Robustness, period: float) -> list[Check]:
         "of the plants that fit the data. Record for longer, with some slow changes of input.",
     )
     return [doubt, stable, lost, peak]
+
+
+def check_way(doubt: float) -> Check:
+    return Check.at_most(
+        "way is known",
+        doubt,
+        _MOST_PARTING,
+        f"The controller takes the plant through states where the log leaves its motion uncertain by {doubt:.0%}. "
+        "Record more runs from different starts, with random steps that do not come from feedback.",
+    )
+
+
+def is_far_from_known(finding: Finding) -> bool:
+    return any(check.name == "way is known" and (check.value or 0) > 2 * _MOST_PARTING for check in finding.checks)
 
 
 def check_runs(escaped: float, swinging: float | None) -> list[Check]:

@@ -47,6 +47,7 @@ class Runs:
         swinging, escaped: the shares of runs that never came to rest, and that ran away where the log came back.
         rests: where runs on the estimate itself ended, as (x, kept, u): the cheapest, and any other far from it.
         finished: whether those runs all came to a terminal state, so that there is no rest to look at.
+        doubt: for a nonlinear model of measured states, how far its siblings part on the way, over how far it moves.
     """
 
     cost: float
@@ -54,6 +55,7 @@ class Runs:
     escaped: float
     rests: list[tuple[Tensor, Tensor, Tensor]]
     finished: bool = False
+    doubt: float | None = None
 
 
 class Bench:
@@ -86,8 +88,10 @@ class Bench:
         x, kept = self._starts(subject, kept, _NOISY if cost_only else len(self.picks))
         (law, advance), costs = self._noisy(subject.act, len(x)), x.new_zeros(_NOISY, _RUNS)
         needed, fading, quiet = max(12 * self.chunk, 150 * model.pace), 1.0, list[Tensor]()
+        doubt = None
         while len(quiet) * self.chunk < min(needed, _LONGEST):
             path, u, kept = roll_out(law, advance, x, kept, self.chunk)
+            doubt = doubt if quiet or cost_only else self._doubt(path[:, :_NOISY], u[:, :_NOISY])
             x, y = path[-1], self.domain.cost.near_goal(path[..., :n])
             now, then = (self.domain.cost(each[:, :_NOISY], u[:, :_NOISY]) for each in (y[:-1], y[1:]))
             price = self._price(y[-1])
@@ -121,7 +125,25 @@ class Bench:
             swings = swinging(torch.cat(quiet), n, stillness(model), designer.spread)
             restless = float((swings & ~escaped[_NOISY:]).double().mean())
         rests = self._rests(x, kept, u[-1], escaped | ~price.isnan())
-        return Runs(self._denoised(costs[known].mean()), restless, lost, rests, bool((~price[_NOISY].isnan()).all()))
+        finished = bool((~price[_NOISY].isnan()).all())
+        return Runs(self._denoised(costs[known].mean()), restless, lost, rests, finished, doubt)
+
+    def _doubt(self, path: Tensor, inputs: Tensor) -> float | None:
+        """Each sibling replays a piece of each run, as long as it takes the log to move by half its spread.
+
+        The loop at rest may be well known, while the way there leads through states that the log never met.
+        """
+        model, path, inputs = self.model, path.flatten(1, 2), inputs.flatten(1, 2)
+        if model.is_linear or model.partial:
+            return None
+        runs, length = torch.arange(path.shape[1]), min(math.ceil(model.pace), self.chunk // 2)
+        firsts = runs * 7 % min(self.chunk - length, 5 * length)
+        x = path[firsts, runs].expand(len(model.witness), -1, -1)
+        for k in range(length):
+            x = model.advance(x, inputs[firsts + k, runs].expand(len(x), -1, -1), model.witness)
+        gaps = ((x[1:] - x[0])[..., : self.n] / model.spread[: self.n]).square().mean(0).sqrt().amax(-1)
+        followed = self._price(path[firsts + length, runs, : self.n]).isnan() & ~self._has_escaped(x[0, :, : self.n])
+        return float((gaps * followed).nan_to_num(math.inf).quantile(1 - 2 * STRAYS, interpolation="lower")) / 0.5
 
     def _price(self, y: Tensor) -> Tensor:
         """Of the ending at which a run has stopped; NaN for one that goes on."""
@@ -140,7 +162,9 @@ class Bench:
     def _has_escaped(self, y: Tensor) -> Tensor:
         """Whether it is farther from the data than they are wide."""
         low, high = self.model.low, self.model.high
-        return ~(((y - (low + high) / 2).abs() <= 1.5 * (high - low)) | ~self._charged).all(-1)
+        return ~(
+            ((y - (low + high) / 2).abs() <= 1.5 * (high - low).maximum(self.model.spread[: self.n])) | ~self._charged
+        ).all(-1)
 
     def are_apart(self, x: Tensor, other: Tensor) -> bool:
         """Whether two states are different operating points."""
@@ -288,7 +312,7 @@ class Bench:
     def _came_back(self) -> Tensor:
         """Whether the log went on from each start to the cheaper half of its states, so that the way back exists.
 
-        Where episodes end, it is whether the start followed an ending, or lay in the first half of an episode that lasted.
+        Where episodes end, it is whether the start followed an ending, or lay in the first half of a long episode.
         """
         rows = self.found.rows
         if self.endings and rows.terminal is not None:

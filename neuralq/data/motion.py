@@ -24,10 +24,14 @@ def circular_mean(angles: Tensor) -> Tensor:
     return angles.sin().mean(0).atan2(angles.cos().mean(0))
 
 
+def middle(y: Tensor, is_angle: Tensor) -> Tensor:
+    return y.mean(0).masked_scatter(is_angle, circular_mean(y[:, is_angle]))
+
+
 def spread(rows: Rows, is_angle: Tensor) -> Tensor:
     """The scale of each measured signal; for an angle, about its circular mean."""
     y = rows.states[..., : len(is_angle)].flatten(0, -2)
-    return centre_and_scale(torch.where(is_angle, wrap(y - circular_mean(y)), y))[1]
+    return centre_and_scale(state_change(middle(y, is_angle), y, is_angle) if is_angle.any() else y)[1]
 
 
 def steps_to_move(rows: Rows, is_angle: Tensor, distance: float = 0.5) -> float:

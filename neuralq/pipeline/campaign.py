@@ -73,7 +73,9 @@ class Campaign:
 
     def __post_init__(self) -> None:
         samples, self.seed = self.rounds.samples, self.method.seed
-        count = self.rounds.count or min(max(samples // 200, 2), 10 if samples < 4000 else 20)
+        count = self.rounds.count or min(
+            max(samples // 200, 2), 20 if samples >= 4000 and self.method.rehearse is False else 10
+        )
         self.reserve = max(samples // 12, min(samples // 8, 100), min(samples // 4, 100 * self.environment.width - 100))
         # The first round, which is all random, is twice the size of the others.
         edges = [round((samples - self.reserve) * (i + 2) / (count + 1)) for i in range(count)]
@@ -131,8 +133,8 @@ class Campaign:
         @cache
         def checked(q: QFunction) -> Candidate:
             source = self.sources[self.checkpoints.index(q)]
-            looked_ahead = source == "surrogate" and not q.is_fixed_basis and study.world
-            solver = (Sweeps(looked_ahead) if q.is_solved else Lookahead(looked_ahead)) if looked_ahead else None
+            world = study.world if source == "surrogate" and not q.is_fixed_basis else None
+            solver = world and (Sweeps(world) if q.is_solved else Lookahead(world))
             study.check(candidate := study.record(q, source, solver))
             return candidate
 

@@ -11,6 +11,7 @@ from neuralq.checks.agents import Population
 from neuralq.checks.check import Finding
 from neuralq.checks.figures import bellman_error, held_out_error
 from neuralq.checks.judges import Judge
+from neuralq.checks.loop import is_far_from_known
 from neuralq.control.feedback import Feedback
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
@@ -291,8 +292,11 @@ class Study:
         return not (self._keeps_its_promise(best) or self._is_hopeless())
 
     def _is_hopeless(self) -> bool:
-        """Whether the log leaves even the gentlest linear loop in doubt."""
+        """Whether the log leaves the way far from known, or even the gentlest linear loop in doubt."""
         designer = self.designer
+        rehearsed = (each for each in self.candidates if each.method.get("source") == "surrogate" and each.q.is_solved)
+        if any(is_far_from_known(each.finding) for each in rehearsed):
+            return True
         if designer is None or not designer.suits_linear_law or designer.soundest:
             return False
         doubts = [design.robustness.doubt for caution in CAUTIONS for design in designer.designs(caution)]

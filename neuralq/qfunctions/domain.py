@@ -197,7 +197,7 @@ class Domain(nn.Module):
         """With the costs that are learned from; or `as_paid`, with no charge for straying."""
         known = self.cost_of if self.problem.knows_cost else None
         steps = Steps(rows, known, self.problem.discount, self.signals.hold, self.period)
-        if known is None and not as_paid:
+        if known is None and not as_paid and self.homing:
             steps.rates = steps.rates + self.straying(rows.states)
         return steps
 
@@ -229,9 +229,11 @@ class Domain(nn.Module):
 
     def widen(self, data: Recording) -> None:
         """Take the region covered, and the bounds on J, from this recording. The scales stay."""
-        rows = self.excerpt(data).rows
-        self.homing = _homing(self.steps(rows, as_paid=True)).to(self.homing) * (not self.problem.knows_cost)
-        steps, x = self.steps(rows), self._sample(rows.states)
+        steps = self.excerpt(data)
+        if not self.problem.knows_cost:
+            self.homing = _homing(self.steps(steps.rows, as_paid=True)).to(self.homing)
+            steps = self.steps(steps.rows)
+        x = self._sample(steps.rows.states)
         turned = self.cost.near_goal(x[:, : len(self.cost.is_angle)])
         self.low = torch.where(self.cost.is_angle, turned.amin(0), data.low.to(x))
         self.high = torch.where(self.cost.is_angle, turned.amax(0), data.high.to(x))

@@ -57,12 +57,14 @@ def read(taps: list[Tap], rows: Rows, places: Tensor, is_angle: Tensor) -> Tenso
     if not taps:
         return rows.states.new_zeros(len(places), 0)
     ages, spans = rows.ages(), sorted({tap.span for tap in taps} - {1})
-    changes = state_change(rows.states.roll(1, 0), rows.states, is_angle) * (ages > 0)[:, None]
+    skipped = len(is_angle) * all(tap.signal >= len(is_angle) for tap in taps)
+    y = rows.states[:, skipped:]
+    changes = state_change(y.roll(1, 0), y, is_angle[skipped:]) * (ages > 0)[:, None]
     signals = torch.cat([changes, rows.inputs], 1)[..., None]
     if spans:
         shares = 1 / signals.new_tensor(spans)
         drive = signals * torch.where(ages[:, None, None] > 0, shares, 1)
         signals = torch.cat([signals, recur(torch.diag(1 - shares), drive, ages == 0)], -1)
-    columns = torch.tensor([tap.signal * (1 + len(spans)) + [1, *spans].index(tap.span) for tap in taps])
+    columns = torch.tensor([(tap.signal - skipped) * (1 + len(spans)) + [1, *spans].index(tap.span) for tap in taps])
     back = torch.tensor([tap.lag for tap in taps]).minimum(ages[places, None])
     return signals.flatten()[(places[:, None] - back) * signals[0].numel() + columns]

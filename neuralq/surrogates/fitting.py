@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from neuralq.data.motion import change, circular_mean, spread, steps_to_move
+from neuralq.data.motion import change, middle, spread, state_change, steps_to_move
 from neuralq.data.recording import Recording
 from neuralq.data.regression import centre_and_scale, thin, unexplained
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
-from neuralq.problem.formula import wrap
 from neuralq.surrogates.bank import Bank, Tap, read
 from neuralq.surrogates.holding import LAGS, Foresight
 from neuralq.surrogates.instruments import PastInstruments
@@ -90,8 +89,9 @@ class Fitter:
         self.held = Foresight(rows, is_angle, data.signals.hold)
         self.rows = rows = self.held(rows)
         self.model = model = Surrogate(data.signals, data.period, steps_to_move(rows, is_angle), len(data))
-        self.middle = torch.where(is_angle, circular_mean(rows.states), rows.states.mean(0))
-        turned = torch.where(is_angle, self.middle + wrap(rows.states - self.middle), rows.states)
+        self.middle = middle(rows.states, is_angle)
+        self.spread = spread(rows, is_angle)
+        turned = rows.states.where(~is_angle, self.middle + state_change(self.middle, rows.states, is_angle))
         model.is_angle, model.low, model.high = is_angle, turned.amin(0), turned.amax(0)
         model.circles = circling(model.low, model.high, is_angle) | (crossed & (model.high - model.low > _MOST_WAY))
         model.sensor, model.misfit = torch.zeros_like(self.middle), self.middle.new_tensor([0, math.pi])
@@ -110,10 +110,7 @@ class Fitter:
         places = self.sample(0)
         tapped = read(self.linear_taps, self._with_terms(self.rows), places[thin(len(places), 4096)], self.is_angle)
         means, spreads = centre_and_scale(tapped)
-        model.centre, model.spread = (
-            torch.cat([self.middle, means]),
-            torch.cat([spread(self.rows, self.is_angle), spreads]),
-        )
+        model.centre, model.spread = torch.cat([self.middle, means]), torch.cat([self.spread, spreads])
         places = torch.tensor([*range(n), *(place - 1 for place in map(self._place, self.variables))])
         model.terms.projection = torch.eye(len(model.centre), dtype=means.dtype)[:, places].contiguous()
 
@@ -125,20 +122,19 @@ class Fitter:
         self.variables, values = variables, self._variables(rows, variables)
         model.terms = terms = Terms.over(values, pad(self.is_angle, (0, len(variables))))
         # Along a smooth path, functions of the outputs can mimic the input. Only a few simple ones are then believed.
+        left = unexplained(columns, moved)
         worth, factors = (
-            (_LEAST_EVIDENCE / 2, 1)
-            if modest
-            else (evidence(unexplained(columns, moved), steps), 2 if model.partial else FACTORS)
+            (_LEAST_EVIDENCE / 2, 1) if modest else (evidence(left, steps), 2 if model.partial else FACTORS)
         )
         negligible = self.negligible * moved.var(0)
         if model.partial and not modest:
             # Terms beside many taps leave the steady gain in doubt, which a slight nonlinearity is not worth.
             blind = unexplained(columns[:, self.signals()[linear] < n], moved).var(0)
-            negligible = negligible + _SLIGHT * (blind - unexplained(columns, moved).var(0))
+            negligible = negligible + _SLIGHT * (blind - left.var(0))
         regression = Regression(
             columns, moved, negligible, worth, factors, lambda each: smooth(each, rows, self.span)[steps]
         )
-        choose_terms(terms, values, pad(model.circles, (0, len(variables))), regression)
+        choose_terms(terms, values, pad(model.circles, (0, len(variables))), regression, left)
         signals = torch.tensor([*range(n), *(tap.signal for tap in variables)])
         # An input's sign is its own, whatever the plant does next.
         terms.moves, terms.carried = (

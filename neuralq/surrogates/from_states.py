@@ -14,6 +14,7 @@ from neuralq.data.regression import centre_and_scale, least_squares, standardise
 from neuralq.data.rows import Rows
 from neuralq.surrogates.bank import Tap
 from neuralq.surrogates.fitting import Fitter, Identified
+from neuralq.surrogates.impacts import Impacts
 from neuralq.surrogates.instruments import PastInstruments
 from neuralq.surrogates.polish import ErrorMemory, Likelihood
 from neuralq.surrogates.remainder import fit_remainder
@@ -37,21 +38,23 @@ def from_states(fitter: Fitter) -> Identified:
     fitter.lay_out(lags)
     settling, linear = 2 * bool(lags), fitter.columns_of(inputs)
     steps = fitter.sample(settling)
-    fitter.choose_terms(steps, linear, inputs)
-    fitter.lay_out(lags)
+    impacts = _choose_terms(fitter, steps, inputs, lags)
     lean = torch.tensor([*linear, *fitter.term_columns([])])
     columns, moved = fitter.table(rows, torch.arange(len(rows)))
-    errors = moved - columns @ least_squares(columns[steps], moved[steps])
+    ordinary = impacts.spare(columns[:, lean], moved) if impacts else torch.ones_like(rows.starts)
+    steps = steps[ordinary[steps]]
+    errors = (moved - columns @ least_squares(columns[steps], moved[steps])) * ordinary[:, None]
     errors = errors * (errors[steps].square().mean(0) > fitter.negligible * moved[steps].var(0))
     noisy = _is_undone(errors, rows, settling) and (model.is_linear or _is_even(errors[steps], moved[steps]))
     instruments = PastInstruments(rows, fitter.is_angle) if noisy and typical_length(rows) > 4 else None
 
     def equations(rows: Rows, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         columns, moved = fitter.table(rows, places)
-        if instruments is None:
-            return columns, columns, moved
-        y, u = (each[places] for each in instruments(rows))
-        return model.columns(torch.cat([y, fitter.state(rows, places)[:, n:]], 1), u), columns, moved
+        tests = columns
+        if instruments is not None:
+            y, u = (each[places] for each in instruments(rows))
+            tests = model.columns(torch.cat([y, fitter.state(rows, places)[:, n:]], 1), u)
+        return tests * impacts.spare(columns[:, lean], moved)[:, None] if impacts else tests, columns, moved
 
     depth = max(settling, instruments.depth if instruments else 0)
     sums = fitter.add_up(equations, 2 * columns.shape[1], depth, depth)
@@ -85,6 +88,17 @@ def from_states(fitter: Fitter) -> Identified:
         model.waves, model.plain = remainder.waves, torch.cat([model.plain, 0 * remainder.weights[:1]], 1)
         model.lean, model.witness = (torch.cat([each, remainder.weights], 1) for each in (model.lean, model.witness))
     return replace(found, instruments=instruments)
+
+
+def _choose_terms(fitter: Fitter, steps: Tensor, inputs: list[Tap], lags: list[Tap]) -> Impacts | None:
+    """Rows that a linear model takes for impacts are left out at first, and come back if the terms explain them."""
+    linear, (columns, moved) = fitter.columns_of(inputs), fitter.table(fitter.rows, steps)
+    impacts = Impacts.among(columns[:, linear], moved)
+    fitter.choose_terms(steps[impacts.spare(columns[:, linear], moved)] if impacts else steps, linear, inputs)
+    fitter.lay_out(lags)
+    if fitter.model.is_linear:
+        return impacts
+    return Impacts.among(fitter.table(fitter.rows, steps)[0][:, [*linear, *fitter.term_columns([])]], moved)
 
 
 def _polish(fitter: Fitter, lean: Tensor, settling: int) -> ErrorMemory:

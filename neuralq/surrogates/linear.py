@@ -43,18 +43,20 @@ class LinearPlant:
 
     def response(self, points: Tensor) -> Tensor:
         """`[models, points, n, m + n]`: from the inputs and the noise to the measurements."""
-        n, m = self.n, self.B.shape[-1]
-        rows = torch.cat([self.A, self.B, self.surprise.expand(len(self.A), -1, -1)], -1)
+        n, rows = self.n, torch.cat([self.A, self.B, self.surprise.expand(len(self.A), -1, -1)], -1)
         top = rows[:, :n]
         shared = rows[0, n:] - self.intake @ top[0]
         size = self.A.shape[-1]
         # The hidden entries, from y, from the next y, and from the inputs and the noise.
         drives = torch.cat([shared[:, :n], self.intake, shared[:, size:]], 1)
         hidden = resolvent(shared[:, n:size], drives, points, self.spread[n:size])
-        now, following, driven = hidden.split([n, n, m + n], -1)
-        top, z = top.to(torch.complex128)[:, None], points[:, None, None]
-        left = z * torch.eye(n) - top[..., :n] - top[..., n:size] @ (now + z * following)
-        return torch.linalg.solve_ex(left, top[..., size:] + top[..., n:size] @ driven).result
+        now, following, driven = hidden.tensor_split([n, 2 * n], -1)
+        z, own = points[:, None, None], torch.cat([now + points[:, None, None] * following, driven], -1)
+        diagonal, responses = z * torch.eye(n), []
+        for each in top.to(torch.complex128):  # one at a time, or a large plant's products would leave the cache
+            whole = each[:, n:size] @ own + torch.cat([each[:, :n], each[:, size:]], 1)
+            responses.append(torch.linalg.solve_ex(diagonal - whole[..., :n], whole[..., n:]).result)
+        return torch.stack(responses)
 
 
 @dataclass(frozen=True)
@@ -118,10 +120,10 @@ def sensitivity(plant: Tensor, law: Tensor, scale: Tensor) -> Tensor:
     return torch.linalg.inv_ex(torch.eye(m) - law @ plant[..., :m]).inverse * (scale / scale[:, None])
 
 
-def frequencies(rows: int) -> Tensor:
-    """In radians a row: from the slowest that a log of this length shows, and dense enough for a long dead time."""
+def frequencies(rows: int, delays: bool = True) -> Tensor:
+    """In radians a row: from the slowest that a log of this length shows, and dense enough for any long `delays`."""
     slow = torch.logspace(math.log10(1 / rows), 0, 200, dtype=torch.float64)
-    return torch.cat([slow, torch.linspace(0.05, math.pi, 200, dtype=torch.float64)]).sort().values
+    return torch.cat([slow, torch.linspace(0.05, math.pi, 200 if delays else 60, dtype=torch.float64)]).sort().values
 
 
 def secants(function: Callable[[Tensor], Tensor], point: Tensor, nudges: Tensor) -> Tensor:

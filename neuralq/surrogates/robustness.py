@@ -41,7 +41,7 @@ class Jury:
 
     @cached_property
     def frequencies(self) -> Tensor:
-        return frequencies(self.rows)
+        return frequencies(self.rows, delays=not self.states)
 
     @cached_property
     def near(self) -> LinearPlant:
@@ -51,7 +51,8 @@ class Jury:
 
     @cached_property
     def response(self) -> Tensor:
-        return self.near.response(torch.exp(1j * self.frequencies))
+        """To the inputs alone."""
+        return replace(self.near, surprise=self.near.surprise[:, :0]).response(torch.exp(1j * self.frequencies))
 
     def hear(self, law: LinearLaw) -> "Robustness":
         return Robustness(self, law)

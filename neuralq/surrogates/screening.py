@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from neuralq.data.motion import change, circular_mean, spread
+from neuralq.data.motion import change, middle, spread, state_change
 from neuralq.data.recording import Recording
 from neuralq.data.regression import least_squares, thin, unexplained, with_constant
 from neuralq.data.rows import Rows, overlapping
-from neuralq.problem.formula import wrap
 from neuralq.problem.input_set import InputSet
 from neuralq.surrogates.bank import Tap, read
 from neuralq.surrogates.holding import as_held
@@ -40,7 +39,7 @@ class Screen:
         reach = min(LONGEST_DEAD_TIME, typical_length(rows) // 4, len(rows) // (30 * m)) * partial
         taps = [Tap(i, lag) for i in range(n) for lag in range(lags)]
         taps += [Tap(n + i, lag) for lag in reversed(range(reach + 1)) for i in range(m)]
-        centre = torch.where(is_angle, circular_mean(rows.states), rows.states.mean(0))
+        centre = middle(rows.states, is_angle)
         return Screen(is_angle, torch.cat([centre, rows.inputs.mean(0)]), spread(rows, is_angle), taps, lags)
 
     def places(self, rows: Rows) -> Tensor:
@@ -50,8 +49,8 @@ class Screen:
     def table(self, rows: Rows, places: Tensor) -> tuple[Tensor, Tensor]:
         """The columns, and the next change in units of each signal's spread."""
         n, rows = len(self.is_angle), replace(rows, inputs=rows.inputs - self.centre[len(self.is_angle) :])
-        level = rows.states[places] - self.centre[:n]
-        angles, level = level[:, self.is_angle], torch.where(self.is_angle, wrap(level), level)
+        level = state_change(self.centre[:n], rows.states[places], self.is_angle)
+        angles = level[:, self.is_angle]
         columns = with_constant(level, angles.sin(), angles.cos(), read(self.taps, rows, places, self.is_angle))
         return columns, change(rows, places, 1, self.is_angle) / self.scale
 

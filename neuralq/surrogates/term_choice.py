@@ -35,7 +35,11 @@ class Regression:
     taken: Callable[[Tensor], Tensor]
 
 
-def choose_terms(terms: Terms, variables: Tensor, circles: Tensor, regression: Regression) -> None:
+def choose_terms(terms: Terms, variables: Tensor, circles: Tensor, regression: Regression, left: Tensor) -> None:
+    """`left` is what the linear columns leave."""
+    if (left.square().mean(0) <= _WORTH * regression.negligible).all():
+        terms.factors = torch.zeros(0, FACTORS, dtype=torch.long)
+        return
     picks = thin(len(regression.linear), _ROWS)
     atoms, evidence = regression.taken(terms.atoms(variables))[picks], min(regression.evidence, len(picks))
     sample = replace(regression, linear=regression.linear[picks], change=regression.change[picks], evidence=evidence)
@@ -53,8 +57,6 @@ def _grow(atoms: Tensor, allowed: Tensor, still: Tensor, regression: Regression)
     found = torch.linalg.qr(found).Q
     residual = change - found @ (found.T @ change)
     floor = regression.negligible * rows + 1e-300
-    if (residual.square().sum(0) <= _WORTH * floor).all():
-        return torch.zeros(0, FACTORS, dtype=torch.long)
     simple = [(), *((i,) for i in range(1, 1 + count * (3 if count <= 8 else 1)) if allowed[i])]
     parents: list[tuple[int, ...]] = []
     columns, sizes, left = atoms[:0].new_zeros(0, rows), atoms[:0], atoms[:0]

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from neuralq.data.regression import centre_and_scale, with_constant
+from neuralq.data.regression import centre_and_scale, thin, with_constant
 
 _KINDS = 9  # of function for each variable: itself, sine, cosine, sign, stillness, size, and three soft hinges
 _SIGN, _STILL, _SIZE = 3, 4, 5
@@ -90,7 +90,8 @@ class Terms(nn.Module):
         terms.low = (low - _BEYOND * (high - low)).masked_fill(is_angle, -math.inf)
         terms.high = (high + _BEYOND * (high - low)).masked_fill(is_angle, math.inf)
         terms.is_angle = is_angle
-        terms.knots = ((variables - terms.centre) / terms.scale).quantile(variables.new_tensor([0.15, 0.5, 0.85]), 0)
+        sample = (variables[thin(len(variables), 8192)] - terms.centre) / terms.scale
+        terms.knots = sample.quantile(variables.new_tensor([0.15, 0.5, 0.85]), 0)
         return terms
 
     def allowed(self, variables: Tensor, circles: Tensor) -> Tensor:
