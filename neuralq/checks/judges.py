@@ -101,7 +101,7 @@ class Judge:
     def linear_law(self) -> tuple[Quadratic, torch.Tensor] | None:
         """In that world, the quadratic that is best near the goal, with its origin; if its loop is sound."""
         design = self.designer.soundest if self.designer and self.world else None
-        return design and (design.quadratic, design.teacher.origin)
+        return (design.quadratic, design.teacher.origin) if design else None
 
     @property
     def objects(self) -> bool:

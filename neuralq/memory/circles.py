@@ -32,10 +32,12 @@ class Circles:
     def names(self, names: list[str]) -> list[str]:
         return [names[i] for i in self.others] + [f"angle({names[i]}, {names[j]})" for i, j in self.pairs]
 
-    def fold(self, y: Tensor) -> Tensor:
+    def fold(self, y: Tensor, precision: torch.dtype = torch.float64) -> Tensor:
+        """`precision` is that of the arctangent."""
         if not self.pairs:
             return y
-        return torch.cat([y[..., self.others], *(y[..., [j]].atan2(y[..., [i]]) for i, j in self.pairs)], -1)
+        angles = (y[..., j : j + 1].to(precision).atan2(y[..., i : i + 1].to(precision)).to(y) for i, j in self.pairs)
+        return torch.cat([y[..., self.others], *angles], -1)
 
     def unfold(self, x: Tensor) -> Tensor:
         if not self.pairs:

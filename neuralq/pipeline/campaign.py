@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -18,26 +18,22 @@ from neuralq.data.recording import Recording
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 from neuralq.pipeline.candidates import Candidate, MakeQ, Study
-from neuralq.pipeline.defaults import is_linear_quadratic
 from neuralq.pipeline.fit import Entry, fit_each
+from neuralq.pipeline.rehearsed_round import rehearse_round
 from neuralq.plants.environments import Actor, Environment, Stop
 from neuralq.problem.cost import Cost
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions import packing
 from neuralq.qfunctions.base import QFunction
-from neuralq.qfunctions.domain import Domain
-from neuralq.qfunctions.mlp import MLP
-from neuralq.rehearsal.choice import solver_for
 from neuralq.rehearsal.lookahead import Lookahead
 from neuralq.rehearsal.sweeps import Sweeps
 from neuralq.rehearsal.world import gentleness
 from neuralq.solvers.choice import Method
 from neuralq.solvers.progress import Progress, Reporter, State, prefixed, under
-from neuralq.solvers.solver import Objective, Task
+from neuralq.solvers.solver import Task
 
 _SOURCES = ("log", "surrogate", "both")
-_DRIFT = 3  # the factor by which a scale may change before a network starts afresh
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +70,7 @@ class Campaign:
     def __post_init__(self) -> None:
         samples, self.seed = self.rounds.samples, self.method.seed
         count = self.rounds.count or min(
-            max(samples // 200, 2), 20 if samples >= 4000 and self.method.rehearse is False else 10
+            max(samples // 200, 2), 20 if samples >= 4000 and not self.method.may_look_ahead else 10
         )
         self.reserve = max(samples // 12, min(samples // 8, 100), min(samples // 4, 100 * self.environment.width - 100))
         # The first round, which is all random, is twice the size of the others.
@@ -134,7 +130,7 @@ class Campaign:
         def checked(q: QFunction) -> Candidate:
             source = self.sources[self.checkpoints.index(q)]
             world = study.world if source == "surrogate" and not q.is_fixed_basis else None
-            solver = world and (Sweeps(world) if q.is_solved else Lookahead(world))
+            solver = (Sweeps if q.is_solved else Lookahead)(world) if world else None
             study.check(candidate := study.record(q, source, solver))
             return candidate
 
@@ -215,7 +211,9 @@ class Campaign:
         number, count, instruments = len(self.collected), len(self.shares), None
         study = cache(lambda: Study(examine(self.problem, data), self.method, Reporter(), self.device))
         reporter = Reporter([partial(self._relay, number)] if self.reporter else [], data)
-        if self.method.rehearse is not False and (rehearsed := self._rehearsed(study(), q, reporter)):
+        if self.method.may_look_ahead and (
+            rehearsed := rehearse_round(study(), self.make_q, q, number, count, reporter)
+        ):
             return rehearsed, "surrogate"
         if q is not None and not q.is_solved and self.method.pair(q)[1].is_gradual:
             q.domain.widen(data)
@@ -233,32 +231,6 @@ class Campaign:
         solver.for_round(q, objective, self.rounds.samples, share).learn(q, task, reporter)
         return q, "log"
 
-    def _rehearsed(self, study: Study, last: QFunction | None, reporter: Reporter) -> QFunction | None:
-        """A table or a network, unless the log teaches better. A network goes on while its scales hold."""
-        world, number, count = study.world, len(self.collected), len(self.shares)
-        if world is None or study.prefers_log or (is_linear_quadratic(study.judge) and not self.make_q):
-            return None
-        q = self.make_q(self.problem, study.data) if self.make_q else study.table()
-        if q is None and number < count and (linear := study.linear_law()):  # it collects as well, in far less time
-            return linear.q
-        if q is None and (linear := study.linear_law()):
-            study.check(linear)
-        q = q or MLP(copy.deepcopy(study.judge.domain), seed=self.seed)
-        if q.is_fixed_basis or q.domain.memory.depth:
-            return None
-        share = 1.0 if number == count else 0.5
-        if last and last.kind == q.kind and not q.is_solved and _scales_hold(last.domain.cpu(), q.domain):
-            q, floor, share = last.cpu(), last.domain.floor, 1.0 if number == count else 2 / count
-            q.domain.widen(study.data)
-            q.shift_value(floor - q.domain.floor)
-        world = replace(world, learner=copy.deepcopy(q.domain))
-        solver = solver_for(q, world if number == count else world.for_exploring(number), share)
-        solver.learn(q.to(self.device), Task(study.data, Objective(), self.seed * 1000 + number), reporter)
-        if number < count or not study.candidates:
-            return q
-        study.check(study.record(q, "surrogate", solver))
-        return min(study.candidates, key=lambda each: (not each.finding.passed, world.episode_cost(each.q))).q
-
     def _relay(self, number: int, progress: Progress) -> None:
         done = (number - 1 + progress.done) / len(self.shares)
         self.reporter("rounds", done, progress.q, progress.scalars, steps=100 if progress.state else 1)
@@ -270,11 +242,6 @@ class Campaign:
     def _starts(self, number: int) -> int:
         """Seeds of episodes, far from the small ones on which controllers are usually scored."""
         return (1 + self.seed % 1000) * 1_000_000_007 % 2**31 + number * 1_000_003
-
-
-def _scales_hold(old: Domain, new: Domain) -> bool:
-    scales = [torch.cat([each.value_scale[None], each.scaling.matrix.norm(dim=0)]) for each in (old, new)]
-    return bool((scales[1] / scales[0]).log().abs().max() < math.log(_DRIFT))
 
 
 def _sure_gain(baseline: Tensor, totals: Tensor, guess: float) -> float:

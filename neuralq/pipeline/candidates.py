@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import torch
 
@@ -75,11 +74,9 @@ class Study:
     def can_rehearse(self) -> bool:
         return self.designer is not None or self.world is not None
 
-    @cached_property
+    @property
     def world(self) -> World | None:
-        """Where rehearsal has solvers of its own. With any other loss or solver, it is on a recording."""
-        method = self.method
-        return self.judge.world if method.rehearse is not False and method.is_usual and not method.solver else None
+        return self.judge.world if self.method.may_look_ahead else None
 
     def unlearned(self) -> Candidate:
         """What stands in a result where the data allow no learning."""

@@ -70,7 +70,8 @@ class Table(QFunction):
 
     def _heads(self, x: Tensor) -> Tensor:
         cells = self.nodes - 1
-        position = (self.place(self.circles.fold(x)).clamp(-1, 1) + 1) * (cells / 2)
+        # ONNX Runtime has no arctangent in double precision.
+        position = (self.place(self.circles.fold(x, torch.float32)).clamp(-1, 1) + 1) * (cells / 2)
         cell = position.detach().nan_to_num().floor().clamp(max=cells - 1)
         share, first = position - cell, (cell[..., :1] + self.nodes * cell[..., 1:]).long()
         around = self.heads[first + self.corners]

@@ -35,6 +35,11 @@ class Method:
         """Whether it asks for nothing but the default for a fixed basis."""
         return self.loss in (None, "galerkin") and self.solver in (None, Newton.name, Newton()) and self.beta is None
 
+    @property
+    def may_look_ahead(self) -> bool:
+        """Whether rehearsal may use its own solvers. With any other loss or solver, it is on a recording."""
+        return self.rehearse is not False and self.is_usual and self.solver is None
+
     def pair(self, q: QFunction) -> tuple[Objective, Solver]:
         solver = SOLVERS[self.solver]() if isinstance(self.solver, str) else self.solver
         if solver is None:
