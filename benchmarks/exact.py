@@ -3,12 +3,12 @@
 import numpy as np
 import scipy.linalg
 import torch
+from seeds import FIRST as SEED
 
 import neuralq as nq
 from neuralq import reference
 from neuralq.plants.builtin import Cubic, Linear
 
-SEED = 1000
 PROBE = [1, np.pi, np.e]
 LOSSES = ["galerkin", "bellman", "bell-lp", "bell-galerkin"]
 IV_A, IV_B = nq.Problem("x**2/2 + u**2/2", discount=0.1), nq.Problem(Q=np.eye(2) / 2, R=0.5, discount=0.1)

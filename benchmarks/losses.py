@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import multiprocessing
 import statistics
 from functools import partial
 
@@ -10,11 +9,12 @@ import numpy as np
 import tasks
 import torch
 from planar import PLANTS
+from seeds import each, fresh
 from trunks import TRUNKS, Fourier
 
 import neuralq as nq
 
-SEEDS, BASIS_SEEDS = range(801, 806), range(971, 976)
+SEEDS = fresh(5)
 LOSSES = ["galerkin", "bellman", "bell-lp"]
 HEADER = f"| {' | '.join(PLANTS)} |\n|---{'|---' * len(PLANTS)}|"
 
@@ -26,14 +26,6 @@ def fit(q, data, seed, **settings):
         return rejection.result
 
 
-def each(function, *axes, seeds=SEEDS):
-    """For every combination of the axes, what the function gives on each seed."""
-    cases = list(itertools.product(*axes))
-    with multiprocessing.get_context("fork").Pool(2) as pool:
-        found = pool.starmap(function, [(*case, seed) for case in cases for seed in seeds], 1)
-    return [found[i : i + len(seeds)] for i in range(0, len(found), len(seeds))]
-
-
 def cell(outcomes, digits=3, worst=max):
     """The median and the worst of (figure, whether rejected)."""
     figures, rejected = zip(*outcomes, strict=True)
@@ -41,9 +33,9 @@ def cell(outcomes, digits=3, worst=max):
     return text + (f" ({sum(rejected)} rejected)" if any(rejected) else "")
 
 
-def row(title, function, seeds=SEEDS):
+def row(title, function):
     _ = [plant.optimum for plant in PLANTS.values()]  # found once, before the workers fork
-    return f"| {title} | {' | '.join(map(cell, each(function, PLANTS, seeds=seeds)))} |"
+    return f"| {title} | {' | '.join(map(cell, each(function, PLANTS, seeds=SEEDS)))} |"
 
 
 def plain_loop(name, seed):
@@ -74,8 +66,7 @@ def run():
 def trunks():
     yield "| Trunk and loss " + HEADER
     for trunk, loss in itertools.product(TRUNKS, LOSSES):
-        seeds = range(811, 816) if loss == "bell-lp" else SEEDS  # its rate was chosen with the others in view
-        yield row(f"{trunk}, `{loss}`", partial(network, trunk, 200, {"loss": loss}), seeds)
+        yield row(f"{trunk}, `{loss}`", partial(network, trunk, 200, {"loss": loss}))
 
 
 def pretrained(plant, seed):
@@ -101,7 +92,7 @@ def against_galerkin(basis, name, seed):
 def bases():
     yield "| Basis " + HEADER
     for basis in BASES:
-        found = each(partial(against_galerkin, basis), PLANTS, seeds=BASIS_SEEDS)
+        found = each(partial(against_galerkin, basis), PLANTS, seeds=SEEDS)
         yield f"| {basis} | {' | '.join(map(cell, found))} |"
 
 
@@ -150,9 +141,9 @@ def swing_up():
     yield "| Case | Return | Mean J over mean true cost | Error of J, state by state |\n|---|---|---|---|"
     kinds = {"MLP, cold `bell-lp`": (nq.MLP, "bell-lp"), "MLP": (nq.MLP, None), "default": (None, None)}
     for title, kind in kinds.items():
-        returns, levels, errors = zip(*each(partial(pendulum, *kind))[0], strict=True)
+        returns, levels, errors = zip(*each(partial(pendulum, *kind), seeds=SEEDS)[0], strict=True)
         farthest = partial(max, key=lambda level: abs(level - 1))
         cells = [cell(returns, 1, min), cell(levels, 2, farthest), cell(errors, 2)]
         yield f"| Pendulum-v1, 20,000 rows, {title} | {' | '.join(cells)} |"
-    yield f"| Pendulum-v1, 5,000 rows with rewards and no formula | {cell(each(offline)[0], 1, min)} | | |"
-    yield f"| CartPole-v1 in rounds, 5,000 samples | {cell(each(discrete)[0], 0, min)} | | |"
+    yield f"| Pendulum-v1, 5,000 rows with rewards and no formula | {cell(each(offline, seeds=SEEDS)[0], 1, min)} | | |"
+    yield f"| CartPole-v1 in rounds, 5,000 samples | {cell(each(discrete, seeds=SEEDS)[0], 0, min)} | | |"

@@ -1,14 +1,10 @@
 """The peers. Each yields (samples, seconds of learning, score) as it goes; scoring is not timed."""
 
-import json
 import logging
 import time
-from pathlib import Path
 
 import numpy as np
 import tasks
-
-CACHE = Path(__file__).parents[1] / "runs/bench"
 
 
 def _online(model, task, samples, every):
@@ -30,16 +26,6 @@ def sac(task, samples, seed, every):
 
     settings = {"learning_starts": 10_000} if task.endswith("-v5") else {"learning_rate": 1e-3}
     return _online(SAC("MlpPolicy", tasks.make(task), seed=seed, **settings), task, samples, every)
-
-
-def sac_scores(task, samples, seed):
-    """For long runs whose time is not reported: the curve is kept under runs/, since a seed fixes it."""
-    path = CACHE / f"sac-{task}-{samples}-{seed}.json"
-    if not path.exists():
-        curve = [(count, score) for count, _, score in sac(task, samples, seed, 5000)]
-        CACHE.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(curve))
-    return json.loads(path.read_text())
 
 
 def sbx(seed):

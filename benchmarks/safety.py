@@ -6,12 +6,13 @@ import exact
 import numpy as np
 import rigs
 import scipy.linalg
+from seeds import fresh
 
 import neuralq as nq
 from neuralq import reference
 from neuralq.plants.builtin import Linear
 
-SEEDS = range(500, 508)
+SEEDS = fresh(8)
 
 
 def trial(rig, kind):

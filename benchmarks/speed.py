@@ -1,10 +1,12 @@
 """Each feature's time beside its peer or its floor."""
 
+import json
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import scipy.integrate
 import scipy.linalg
 import scipy.signal
 import torch
+from seeds import FIRST
 
 import neuralq as nq
 from neuralq import reference
@@ -25,7 +28,7 @@ def seconds(work, repeat=3, number=1):
 
 
 def large_linear(n=50, m=10, rows=30_000, period=0.02):
-    random = np.random.default_rng(1000)
+    random = np.random.default_rng(FIRST)
     A, B = random.normal(size=(n, n)) / n**0.5, random.normal(size=(n, m))
     A -= (np.linalg.eigvals(A).real.max() + 0.2) * np.eye(n)
     flow = scipy.linalg.expm(period * np.block([[A, B], [np.zeros((m, n + m))]]))[:n]
@@ -33,7 +36,12 @@ def large_linear(n=50, m=10, rows=30_000, period=0.02):
     for k in range(rows - 1):
         x[k + 1] = flow @ np.r_[x[k], u[k]]
     setting, data = (A, B, np.eye(n), np.eye(m), 0.1), nq.Recording.from_arrays(x, u, period=period)
-    result = nq.fit(nq.Problem(Q=np.eye(n), R=np.eye(m), discount=0.1), data)
+    problem = nq.Problem(Q=np.eye(n), R=np.eye(m), discount=0.1)
+    # A recording keeps its surrogate, so each repeat gets its own.
+    result, mine = (
+        nq.fit(problem, data),
+        seconds(lambda: nq.fit(problem, nq.Recording.from_arrays(x, u, period=period))),
+    )
     best = reference.linear_cost(*setting, reference.sampled_riccati(*setting, period)[0], period)
     excess = reference.linear_cost(*setting, result.gain, period) / best - 1
 
@@ -41,13 +49,12 @@ def large_linear(n=50, m=10, rows=30_000, period=0.02):
         model = np.linalg.lstsq(np.c_[x, u][:-1], x[1:], rcond=None)[0].T * np.exp(-0.05 * period)
         scipy.linalg.solve_discrete_are(model[:, :n], model[:, n:], np.eye(n), np.eye(m))
 
-    features = torch.randn(rows, 1830, dtype=torch.float64)
-    gram = seconds(lambda: features.T @ features, 2)
+    peer = seconds(identify)
     yield (
         "Linear plant: 50 states, 10 inputs, 30,000 rows",
-        f"{result.seconds:.1f} s, {excess:.0e} above the optimal cost",
-        f"one 30,000 x 1,830 Gram product: {gram:.1f} s; least squares and Riccati: {seconds(identify):.2f} s",
-        f"{result.seconds / gram:.1f} Gram products",
+        f"{mine:.1f} s, {excess:.0e} above the optimal cost",
+        f"least squares and Riccati: {peer:.2f} s",
+        f"{mine / peer:.0f}x the time",
     )
 
 
@@ -97,7 +104,7 @@ for rows in (10**6, 10**7):
 
 
 def many_agents(count=10_000):
-    random = np.random.default_rng(1000)
+    random = np.random.default_rng(FIRST)
     plant = Agents(random.uniform(-0.1, -0.03, count), random.choice([-1, 1], count) * random.uniform(0.5, 1.2, count))
     probe = nq.Sinusoids(random.uniform(0.1, 2, (count, 3)))
     data = plant.views(nq.simulate(plant, probe, duration=100, period=0.2, tolerance=1e-6))
@@ -193,7 +200,7 @@ def latency():
     theirs = seconds(lambda: peer.predict(observation, deterministic=True), 7, 500)
     data, x = nq.simulate(Pendulum(), duration=10, trajectories=25), np.array([0.1, 0.5])
     kinds = {"quadratic": nq.LinearQ(tasks.SWING_UP, data), "RBF": nq.LinearQ(tasks.SWING_UP, data, nq.RBF())}
-    for kind, q in (kinds | {"MLP": nq.MLP(tasks.SWING_UP, data)}).items():
+    for kind, q in (kinds | {"MLP": nq.MLP(tasks.SWING_UP, data), "table": nq.fit(tasks.SWING_UP, data).q}).items():
         mine = seconds(lambda controller=q.controller(): controller(x), 7, 500)  # noqa: B008
         yield (
             f"`controller(x)`, {kind}",
@@ -214,6 +221,18 @@ def start_up():
         f"`import torch`: {floor:.2f} s",
         "torch is not imported",
     )
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("paper_b", "pendulum"):
+            config, out = Path(__file__).parents[1] / f"configs/{name}.toml", Path(folder, name)
+            arguments = [sys.executable, "-m", "neuralq", "train", config, "--out", out]
+            whole = seconds(partial(subprocess.run, arguments, capture_output=True, check=True), 1)
+            fit = json.loads((out / "summary.json").read_text())["seconds"]
+            yield (
+                f"`neuralq train configs/{name}.toml`",
+                f"{whole:.1f} s, with simulation, trials and figures",
+                f"its fit: {fit:.1f} s; `import torch`: {floor:.1f} s",
+                f"{whole - fit - floor:.1f} s beyond both",
+            )
 
 
 def run():

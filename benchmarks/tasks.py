@@ -19,6 +19,16 @@ def wrap(angle):
     return (angle + np.pi) % (2 * np.pi) - np.pi
 
 
+def runge_kutta(plant, x, u):
+    def field(x):
+        return plant(torch.from_numpy(x), torch.from_numpy(u)).numpy()
+
+    a = field(x)
+    b = field(x + plant.period / 2 * a)
+    c = field(x + plant.period / 2 * b)
+    return x + plant.period / 6 * (a + 2 * b + 2 * c + field(x + plant.period * c))
+
+
 class PlantEnv(gymnasium.Env):
     """A built-in plant under Runge-Kutta steps, with actions in ±1."""
 
@@ -37,13 +47,7 @@ class PlantEnv(gymnasium.Env):
     def advance(self, x, action):
         u = self.low + (self.high - self.low) * (np.clip(action, -1, 1) + 1) / 2
 
-        def field(x):
-            return self.plant(torch.from_numpy(x), torch.from_numpy(u)).numpy()
-
-        a = field(x)
-        b = field(x + self.dt / 2 * a)
-        c = field(x + self.dt / 2 * b)
-        return x + self.dt / 6 * (a + 2 * b + 2 * c + field(x + self.dt * c)), self.cost(x.T, u.T)
+        return runge_kutta(self.plant, x, u), self.cost(x.T, u.T)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -83,7 +87,86 @@ class QuadrotorEnv(PlantEnv):
 PLANTS = {"cart-pole": CartPoleEnv, "quadrotor": QuadrotorEnv}
 
 
+class Logged:
+    """Pendulum-v1 with its angle and speed as states, and with its cost as a formula. The others are alike."""
+
+    problem, period, limit, start, noise, angle = SWING_UP, 0.05, 2, (np.pi, 1), 0, 0
+    states, input = ("angle", "speed"), "torque"
+
+    @property
+    def names(self):
+        return {"states": self.states, "inputs": [self.input]}
+
+    def step(self, x, u):
+        speed = (x[:, 1] + 0.05 * (15 * np.sin(x[:, 0]) + 3 * u[:, 0])).clip(-8, 8)
+        return np.stack([wrap(x[:, 0] + 0.05 * speed), speed], 1)
+
+    def cost(self, x, u):
+        return wrap(x[0]) ** 2 + 0.1 * x[1] ** 2 + 0.001 * u[0] ** 2
+
+    def starts(self):
+        """Those of the environment's resets with seeds 1000 to 1099."""
+        return np.stack([np.random.default_rng(1000 + i).uniform(-1, 1, 2) * self.start for i in range(100)])
+
+    def log(self, episodes, length, seed):
+        """States and uniformly random inputs, `[episodes, length, ·]`."""
+        random = np.random.default_rng(seed)
+        states = [random.uniform(-1, 1, (episodes, len(self.start))) * self.start]
+        u = random.uniform(-self.limit, self.limit, (length, episodes, 1))
+        for each in u[:-1]:
+            states.append(self.step(states[-1], each))
+        x = np.stack(states, 1)
+        return x + self.noise * random.normal(size=x.shape), u.swapaxes(0, 1)
+
+    def score(self, act, count=100):
+        x, total = self.starts()[:count], 0
+        for _ in range(200):
+            u = act(x)
+            x, total = self.step(x, u), total - self.cost(x.T, u.T).mean()
+        return float(total)
+
+
+class LoggedCartPole(Logged):
+    formula = "0.5*position**2 + wrap(angle)**2 + 0.05*speed**2 + 0.02*spin**2 + 0.01*force**2"
+    problem = nq.Problem(formula, discount=0.3, angles=["angle"], limits=CartPole.limits)
+    period, limit, start, noise, angle = CartPole.period, 10, CartPole.start, 0.01, 1
+    states, input, cost = CartPole.states, "force", CartPoleEnv.cost
+
+    def step(self, x, u):
+        return runge_kutta(CartPole(), x, u)
+
+    def starts(self):
+        return CartPoleEnv().starts()
+
+
+class Sticky(Logged):
+    """A pendulum with stiction, quadratic drag, and a motor that fades with speed."""
+
+    formula = "wrap(angle)**2 + 0.05*speed**2 + 0.05*volts**2"
+    problem = nq.Problem(formula, discount=0.3, angles=["angle"], limits={"volts": (-1, 1)})
+    limit, start, noise, input = 1, (np.pi, 2), 0.002, "volts"
+
+    def step(self, x, u):
+        angle, speed = x.T
+        for _ in range(10):
+            speed = speed + 0.005 * (
+                12 * np.sin(angle) + 7 * u[:, 0] / (1 + (speed / 5) ** 2) - 0.04 * speed * abs(speed)
+            )
+            friction = 0.005 * (0.6 + 0.5 * np.exp(-((speed / 0.3) ** 2)))
+            speed = np.sign(speed) * np.maximum(abs(speed) - friction, 0)
+            angle = angle + 0.005 * speed
+        return np.stack([wrap(angle), speed], 1)
+
+    def cost(self, x, u):
+        return wrap(x[0]) ** 2 + 0.05 * x[1] ** 2 + 0.05 * u[0] ** 2
+
+
+LOGGED = {"pendulum": Logged(), "cart-pole": LoggedCartPole(), "sticky": Sticky()}
+
+
 def make(task):
+    if task.startswith("dm_control/"):
+        return gymnasium.wrappers.FlattenObservation(gymnasium.make(f"shimmy:{task}"))
     return gymnasium.wrappers.TimeLimit(PLANTS[task](), 50) if task in PLANTS else gymnasium.make(task)
 
 
@@ -91,7 +174,7 @@ def score(task, act):
     """The mean return of a deterministic policy on batches of observations, over the reset seeds from 1000."""
     if task in PLANTS:
         return float(PLANTS[task]().score(act))
-    envs = [gymnasium.make(task) for _ in range(100 if task == "Pendulum-v1" else 30)]
+    envs = [make(task) for _ in range(100 if task == "Pendulum-v1" else 10 if "/" in task else 30)]
     observations = np.stack([env.reset(seed=1000 + i)[0] for i, env in enumerate(envs)])
     running, total = set(range(len(envs))), 0.0
     while running:

@@ -6,10 +6,9 @@ import warnings
 import numpy as np
 import scipy.linalg
 from processes import PID, Column, Cone, Lagging, Valve, batch
+from seeds import FIRST as SEED
 
 import neuralq as nq
-
-SEED = 9000
 
 
 def law_of(q):

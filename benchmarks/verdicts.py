@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+from seeds import each, fresh
 
 import neuralq as nq
 from neuralq import reference
@@ -139,20 +140,17 @@ def study(seed):
     return grade, case, result, learned / logged, covered
 
 
-def run(first=7000, count=200):
+def _summary(seed):
+    grade, case, result, ratio, hits = study(seed)
+    key = f"{grade}, {'linear' if case.matrices else 'nonlinear'}"
+    outcome = ratio or result.reasons[0][:90]
+    print(seed, key, case.flaw, result.method["kind"], f"{result.seconds:.0f} s", outcome, file=sys.stderr, flush=True)
+    return key, ratio, hits
+
+
+def run():
     total, accepted, worst, covered = Counter(), Counter(), {}, []
-    for seed in range(first, first + count):
-        grade, case, result, ratio, hits = study(seed)
-        key = f"{grade}, {'linear' if case.matrices else 'nonlinear'}"
-        print(
-            seed,
-            key,
-            case.flaw,
-            result.method["kind"],
-            ratio or result.reasons[0][:90],
-            file=sys.stderr,
-            flush=True,
-        )
+    for key, ratio, hits in each(_summary, seeds=fresh(200))[0]:
         total[key] += 1
         covered += hits
         if ratio is not None:

@@ -6,11 +6,11 @@ import numpy as np
 import peers
 import tasks
 from matplotlib.figure import Figure
+from seeds import each, fresh
 
 import neuralq as nq
-from neuralq import reference
 
-SEEDS = range(100, 110)
+SEEDS = fresh(20)
 TARGET = -160
 DOCS = Path(__file__).parents[1] / "docs"
 HEADER = "| Learner | Samples | Seeds | Median return | Worst | {} | Median seconds |\n|---|---|---|---|---|---|---|"
@@ -69,69 +69,38 @@ def pendulum():
     )  # warm caches
     mine = {
         "neuralq from a log": (5000, [from_log(5000, seed) for seed in SEEDS]),
-        "neuralq from a log, MLP": (5000, [from_log(5000, seed, make_q=nq.MLP) for seed in SEEDS]),
-        "neuralq in rounds": (2000, [in_rounds("Pendulum-v1", 2000, seed) for seed in SEEDS]),
+        "neuralq from a log, `rehearse=False`": (5000, [from_log(5000, seed, rehearse=False) for seed in SEEDS[:5]]),
+        "neuralq from a log, MLP": (5000, [from_log(5000, seed, make_q=nq.MLP) for seed in SEEDS[:5]]),
+        "neuralq in rounds": (1000, [in_rounds("Pendulum-v1", 1000, seed) for seed in SEEDS[:5]]),
     }
     theirs = {
         "SBX SAC, tuned": [until_target(peers.sbx(seed)) for seed in SEEDS[:5]],
         "d3rlpy SAC from a log, tuned": [until_target(peers.d3rlpy_sac(seed)) for seed in SEEDS[:5]],
-        "Stable-Baselines3 SAC": [until_target(peers.sac("Pendulum-v1", 8000, seed, 500)) for seed in SEEDS[:2]],
     }
     yield HEADER.format(f"Reach {TARGET}")
     yield from (row(name, samples, runs, TARGET) for name, (samples, runs) in mine.items())
     ends = {name: np.array([curve[-1] for curve in curves]) for name, curves in theirs.items()}
     yield from (row(name, int(np.median(each[:, 0])), each[:, 1:], TARGET) for name, each in ends.items())
-    default, network, _ = (np.median([seconds for seconds, _ in runs]) for _, runs in mine.values())
-    sbx, d3rlpy, sb3 = (np.median(each[:, 1]) for each in ends.values())
+    default, _, network, _ = (np.median([seconds for seconds, _ in runs]) for _, runs in mine.values())
+    sbx, d3rlpy = (np.median(each[:, 1]) for each in ends.values())
     yield (
-        f"\nFrom a log, the default is {sbx / default:.1f} times as fast as SBX and {sb3 / default:.0f} times "
-        f"as fast as Stable-Baselines3, and the MLP {d3rlpy / network:.1f} times as fast as d3rlpy."
+        f"\nFrom a log, the default is {sbx / default:.1f} times as fast as SBX, and "
+        f"the MLP {d3rlpy / network:.1f} times as fast as d3rlpy."
     )
     _draw(mine, theirs)
 
 
-def pendulum_samples():
-    yield HEADER.format(f"Reach {TARGET}")
-    yield row("From a log", 2000, [from_log(2000, seed) for seed in SEEDS], TARGET)
-    yield row("From a log", 20_000, [from_log(20_000, seed) for seed in SEEDS[:7]], TARGET)
-    yield row(
-        "From a log, MLP, `bellman`",
-        20_000,
-        [from_log(20_000, seed, make_q=nq.MLP, loss="bellman") for seed in SEEDS[:3]],
-        TARGET,
-    )
-    yield row("In rounds", 1000, [in_rounds("Pendulum-v1", 1000, seed) for seed in SEEDS], TARGET)
+def _sac(task, samples, seed):
+    return list(peers.sac(task, samples, seed, samples))[-1][1:]
 
 
-def cart_pole():
-    """Timed: run it on a quiet machine."""
-    yield HEADER.format("Reach -145")
-    for samples, count in [(6000, 5), (30_000, 3)]:
-        yield row("neuralq", samples, [in_rounds("cart-pole", samples, seed) for seed in SEEDS[:count]], -145)
-    for samples, seconds, score in peers.sac("cart-pole", 30_000, SEEDS[0], 6000):
-        if samples in (6000, 12_000, 30_000):
-            yield row("Stable-Baselines3 SAC", samples, [(seconds, score)], -145)
-
-
-def larger():
-    yield "| Task | neuralq: samples | Its return for each seed | SAC: samples | Its return | Saturated LQR |"
-    yield "|---|---|---|---|---|---|"
-    for task, mine, theirs in [
-        ("quadrotor", 30_000, 30_000),
-        ("Reacher-v5", 25_000, 50_000),
-        ("InvertedPendulum-v5", 25_000, 50_000),
-    ]:
-        scores = ", ".join(f"{in_rounds(task, mine, seed)[1]:.4g}" for seed in SEEDS[:3])
-        lqr = f"{_quadrotor_lqr():.4g}" if task == "quadrotor" else ""
-        sac = peers.sac_scores(task, theirs, SEEDS[0])[-1][1]
-        yield f"| {task} | {mine:,} | {scores} | {theirs:,} | {sac:.4g} | {lqr} |"
-
-
-def _quadrotor_lqr():
-    A, B = np.eye(6, k=3), np.zeros((6, 2))
-    A[3, 2], B[4], B[5] = -9.81, 2, (-7.5, 7.5)
-    K = reference.sampled_riccati(A, B, np.diag([1, 1, 1, 0.1, 0.1, 0.1]), 0.1 * np.eye(2), 0, 0.05)[0]
-    return tasks.score("quadrotor", lambda x: (tasks.QuadrotorEnv.hover - x @ K.T) / 2.5 - 1)
+def sac():
+    """Stable-Baselines3 on the tasks that neuralq learns in rounds, with many times the samples."""
+    yield "| Task | Samples | Seeds | Median return | Worst | Median seconds |\n|---|---|---|---|---|---|"
+    cases = [("Pendulum-v1", 6000), ("cart-pole", 12_000), ("cart-pole", 30_000), ("quadrotor", 30_000)]
+    for task, samples in [*cases, ("InvertedPendulum-v5", 50_000)]:
+        seconds, scores = np.transpose(each(_sac, [task], [samples], seeds=fresh(4))[0])
+        yield f"| {task} | {samples:,} | 4 | {np.median(scores):.4g} | {scores.min():.4g} | {np.median(seconds):.0f} |"
 
 
 def _draw(mine, theirs):

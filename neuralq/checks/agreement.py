@@ -78,6 +78,7 @@ def _answer_to_pulses(feedback: Feedback, bench: Bench, bandwidth: float, sign: 
     held = odd(pulsed - domain.cost(seen[0][0], u[0, 0]))
     up, down = (pulsed - first.at(steady[0].to(domain.low))).chunk(2)
     moves = _PULSE * (errors[1:] - errors[0]) / (up + down).abs().mean()
-    usual = errors[0].abs().argsort()[: len(held) * 7 // 8]  # at a cliff in J, the slope at one point means nothing
+    # Some logged starts lie at a cliff in J, where the slope at one point means nothing.
+    usual = errors[0].abs().argsort()[: None if domain.memory.depth else len(held) * 7 // 8]
     ratio = 1 + errors[0, usual] @ held[usual] / held[usual].square().sum()
     return float(ratio), float(moves.square().mean().sqrt()), float(errors[0].norm())

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import scipy.signal
 import torch
 from torch import Tensor
 
@@ -67,9 +66,12 @@ def probe(rows: Rows, is_angle: Tensor, level: Tensor, pace: float, commanded: i
 
 def _band(rows: Rows) -> float:
     length = min(typical_length(rows), 1024)
-    frequencies, power = scipy.signal.welch(rows.inputs.numpy(), nperseg=length, noverlap=0, axis=0)
-    strong = (power >= _STRONG * power.max(0)).any(1)
-    return math.tau * max(float(frequencies[strong].max()), 1 / length)
+    # Welch's method. Importing SciPy's would add most of a second to every command.
+    pieces = rows.inputs.unfold(0, length, length)
+    power = torch.fft.rfft((pieces - pieces.mean(-1, keepdim=True)) * torch.hann_window(length)).abs().square().mean(0)
+    power[:, 1 : (length + 1) // 2] *= 2
+    strong = (power >= _STRONG * power.amax(1, keepdim=True)).any(0)
+    return math.tau * max(int(strong.nonzero().max()), 1) / length
 
 
 def _own_share(rows: Rows, is_angle: Tensor, level: Tensor, span: int) -> Tensor:
