@@ -104,6 +104,27 @@ def swing_log(samples=5000, seed=0):
     return nq.simulate(Pendulum(), duration=10, trajectories=samples // 200, seed=seed)
 
 
+def stepped(step, starts, inputs):
+    """States `[runs, rows, n]` under `inputs[runs, rows, m]`."""
+    states = [starts]
+    for u in inputs.swapaxes(0, 1)[:-1]:
+        states.append(step(states[-1], u))
+    return np.stack(states, 1)
+
+
+def swing(x, u):
+    speed = x[:, 1] + 0.05 * (15 * np.sin(x[:, 0]) + 3 * u[:, 0])
+    return np.stack([x[:, 0] + 0.05 * speed, speed], 1)
+
+
+def low_swings(least, runs=10, rows=50, noise=0.0):
+    """Of a pendulum that starts at rest, at least so far from the top."""
+    random = np.random.default_rng(0)
+    u = random.uniform(-2, 2, (runs, rows, 1))
+    x = stepped(swing, np.c_[np.linspace(least, 2 * np.pi - least, runs), np.zeros(runs)], u)
+    return recording(x + noise * random.normal(size=x.shape), u, states=["angle", "speed"], inputs=["torque"])
+
+
 def swing_cost(q):
     """The mean undiscounted cost of 10 s, as a share of doing nothing. The optimum is near 0.11."""
     mine, idle = (nq.evaluate(q, Pendulum(), episodes=50, idle=idle).totals.mean() for idle in (False, True))

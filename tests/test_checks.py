@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from loops import MASS, TRACK, Lags, Rig, unstable_log
-from problems import SWING_UP, UNIT_COST, A, B, held_log, recording, relative, swing_log
+from problems import SWING_UP, UNIT_COST, A, B, held_log, low_swings, recording, relative, swing_log
 
 import neuralq as nq
 from neuralq import reference
@@ -91,9 +91,9 @@ def slowly_drifting():
 
 
 def ignored_in_rounds():
-    """With a cost known only by samples, there is no surrogate to object."""
+    """With no surrogate to explore on, the reward is never found."""
     with pytest.raises(nq.Rejected) as rejection:
-        nq.fit_in_rounds(nq.Gym("MountainCarContinuous-v0"), 3000)
+        nq.fit_in_rounds(nq.Gym("MountainCarContinuous-v0"), 3000, rehearse=False)
     return rejection.value.result
 
 
@@ -140,6 +140,7 @@ CASES = {
     "stable": lambda: given([8, 6], falling_log()),
     "slow modes decay": slowly_drifting,
     "margin of stability": lambda: given([9.9, 3], falling_log()),
+    "way is known": lambda: nq.assess(nq.fit(SWING_UP, swing_log(1000)).q, low_swings(0.1, runs=2, rows=30, noise=0.1)),
     "stays in bounds": runs_away_when_saturated,
     "comes to rest": swings_when_saturated,
     "beats doing nothing": lambda: given([3, 3], recording(*held_log())),
@@ -163,6 +164,7 @@ def test_a_good_log_passes_every_rule_that_applies():
         "peak as asked",
         "leaves no offset",
         "keeps its limits",
+        "way is known",
     } and "failed" not in [check["outcome"] for check in result.checks]
 
 

@@ -214,18 +214,16 @@ def test_a_plant_of_your_own_and_a_sweep_of_costs(folder):
     [
         (LOG + PROBLEM + NETWORK.format(900), [300, 600, 800]),
         (LOG + PROBLEM + NETWORK.format(300) + "[sweep]\nseeds = 2", [100]),
-        (
-            '[gym]\nid = "Pendulum-v1"\nsamples = 1500\n' + NETWORK.format(300).replace("bell-lp", "galerkin"),
-            [150],
-        ),
-        ('[gym]\nid = "Pendulum-v1"\nsamples = 1500\n', [15]),
+        ('[gym]\nid = "Pendulum-v1"\nsamples = 1500\n[q]\nkind = "mlp"\n[train]\nsteps = 300', [150]),
+        ('[gym]\nid = "Pendulum-v1"\nsamples = 1500\n[train]\nrehearse = false', [15]),
+        ('[gym]\nid = "Pendulum-v1"\nsamples = 1000\n', [5]),
         (
             LOG + '[problem]\ntrack = "x1"\ncost = "(x1 - setpoint(x1))**2 + rate(u)**2"\n'
             '[q]\nkind = "mlp"\n[train]\nsteps = 1500',
             [700],
         ),
     ],
-    ids=["network", "sweep", "rounds", "rbf rounds", "tracking network"],
+    ids=["network", "sweep", "rounds", "rbf rounds", "table rounds", "tracking network"],
 )
 def test_a_stopped_run_resumes_bit_for_bit_with_one_curve(folder, monkeypatch, text, stops):
     (folder / "job.toml").write_text(text)

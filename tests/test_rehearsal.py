@@ -5,7 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from problems import SWING_UP, A, B, held_log, recording, relative, swing_cost, swing_log
+from problems import SWING_UP, A, B, held_log, low_swings, recording, relative, stepped, swing_cost
 
 import neuralq as nq
 from neuralq import reference
@@ -21,27 +21,6 @@ from neuralq.surrogates.remainder import fit_remainder
 
 CHAIN = np.array([[-0.5, 1, 0], [0, -0.5, 1], [0, -1, -1]]), np.array([[0.0], [0], [1]])
 CHAIN_COST = nq.Problem(Q=np.eye(3), R=[[0.1]], discount=0.5)
-
-
-def stepped(step, starts, inputs):
-    """States `[runs, rows, n]` under `inputs[runs, rows, m]`."""
-    states = [starts]
-    for u in inputs.swapaxes(0, 1)[:-1]:
-        states.append(step(states[-1], u))
-    return np.stack(states, 1)
-
-
-def swing(x, u):
-    speed = x[:, 1] + 0.05 * (15 * np.sin(x[:, 0]) + 3 * u[:, 0])
-    return np.stack([x[:, 0] + 0.05 * speed, speed], 1)
-
-
-def low_swings(least, runs=10, rows=50, noise=0.0):
-    """Of a pendulum that starts at rest, at least so far from the top."""
-    random = np.random.default_rng(0)
-    u = random.uniform(-2, 2, (runs, rows, 1))
-    x = stepped(swing, np.c_[np.linspace(least, 2 * np.pi - least, runs), np.zeros(runs)], u)
-    return recording(x + noise * random.normal(size=x.shape), u, states=["angle", "speed"], inputs=["torque"])
 
 
 def test_a_table_agrees_with_the_riccati_equation():
@@ -71,15 +50,6 @@ def test_500_rows_that_never_reach_the_top_swing_the_pendulum_up(tmp_path):
 def test_swings_near_the_bottom_are_refused():
     with pytest.raises(nq.Rejected, match="only covers angle"):
         nq.fit(SWING_UP, low_swings(2.2))
-
-
-def test_a_way_that_the_log_leaves_open_fails_its_check():
-    q = nq.fit(SWING_UP, swing_log(1000)).q
-    outcomes = [
-        next(check["outcome"] for check in nq.assess(q, data).checks if check["name"] == "way is known")
-        for data in (low_swings(0.1, noise=0.1), low_swings(0.1, runs=3, rows=30, noise=0.1))
-    ]
-    assert outcomes == ["passed", "failed"]
 
 
 def test_sensor_noise_does_not_bias_a_rehearsed_network():

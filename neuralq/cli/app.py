@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs only once its arguments have been checked."""
 
+import gc
 import os
 import shlex
 import shutil
@@ -55,7 +56,8 @@ def train(
             typer.echo(" ".join([f"{folder.path} is already finished: {summary['verdict']}.", *summary["reasons"]]))
             _exit_by_verdict(summary)
         try:
-            from neuralq.cli import train as command
+            with _importing():
+                from neuralq.cli import train as command
 
             _exit_by_verdict(command.train(config, folder, device, resume))
         except KeyboardInterrupt:
@@ -88,7 +90,8 @@ def evaluate(
         folder = RunFolder(run.parent if run.is_file() else run)
         in_sweep = not folder.config.exists() and folder.summary.exists()
         config = (RunFolder(folder.path.parent) if in_sweep else folder).read_config()
-        from neuralq.cli import evaluate as command
+        with _importing():
+            from neuralq.cli import evaluate as command
 
         sys.path.insert(0, ".")  # for --plant
         _exit_by_verdict(command.evaluate(config, folder, log or [], plant, episodes, seed))
@@ -143,6 +146,19 @@ def examples(folder: Annotated[Path, typer.Argument(help="A new folder.")] = Pat
 
 def _exit_by_verdict(summary: dict[str, Any]) -> None:
     raise typer.Exit(3 if summary.get("reasons") else 0)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Libraries make a million objects that live to the end. Collecting among them slows the start and the exit."""
+    is_fresh = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_fresh:
+            gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from neuralq.errors import InputError
 CHUNK_ROWS = 65_536
 EXCERPT_ROWS = 65_536
 _ROWS_IN_MEMORY = 400_000
+_EXCERPT_NUMBERS = 600_000
 _EXCERPT_RUN = 1_024
 _PARTIAL_RUN = 8_192  # where a memory stands in for the state, it needs longer runs to settle
 
@@ -218,6 +219,8 @@ class Recording:
         usual = (size, phase) == (EXCERPT_ROWS, 0)
         if usual and self._excerpt is not None:
             return self._excerpt
+        if usual and not self.signals.partial:  # with many signals, fewer rows give the scales and the form as well
+            size = min(size, max(_EXCERPT_NUMBERS // (len(self.low) + len(self.signals.driving)), _PARTIAL_RUN))
         stride, run = math.ceil(len(self) / size), _PARTIAL_RUN if self.signals.partial else _EXCERPT_RUN
         pieces = [rows.select((rows.number // run - phase) % stride == 0) for rows in self.chunks()]
         rows = Rows.join(self.from_all_ranks(pieces))

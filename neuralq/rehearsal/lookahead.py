@@ -183,8 +183,9 @@ class _Pupil:
             picks = torch.rand(*u.shape[:-1], len(inputs.choices), generator=self.generator).argsort()
             return inputs.choices[picks[..., :_MOST_CHOICES]]
         axes = torch.linalg.qr(torch.randn(len(u), 1, m, m, generator=self.generator, dtype=u.dtype)).Q
-        reach = _PROBE * self.world.input_scale
-        offsets = reach * torch.cat([0 * axes[..., :1, :], axes, -axes], -2)
+        # Some look twice as far. Across a ridge in J, small steps would keep the policy on the wrong side.
+        reach = _PROBE * self.world.input_scale * (1 + (torch.arange(u.shape[-2]) % 4 == 0))[:, None]
+        offsets = reach[:, None] * torch.cat([0 * axes[..., :1, :], axes, -axes], -2)
         return u.clamp(low + reach, high - reach)[..., None, :] + offsets
 
 

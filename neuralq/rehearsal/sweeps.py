@@ -20,7 +20,7 @@ _PANELS, _FINER = 2, 4  # the surrogate is asked at the ends and middles of pane
 _SPAN = 4  # levels to each side of the parabola that gives F and S
 _EVALUATIONS = 12  # sweeps under one policy
 _IMPROVEMENTS = 60
-_SETTLED = 1e-3  # of J's range
+_SETTLED = 1e-4  # of J's range
 
 
 def suits_table(world: World) -> bool:
