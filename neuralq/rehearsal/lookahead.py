@@ -93,7 +93,7 @@ class Lookahead(Solver):
 
 
 def usual_steps(world: World) -> int:
-    return 250 * min(max(world.model.n + 3 * len(world.model.inputs), 4), 16)
+    return 300 * min(world.model.n + 3 * len(world.model.inputs), 10)
 
 
 class _Pupil:
