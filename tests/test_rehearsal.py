@@ -76,11 +76,21 @@ def test_looking_ahead_resumes_bit_for_bit():
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
-    [({"process": 0.3}, True), ({"process": 0.3, "rows": 1000}, False), ({}, False), ({"sensor": 0.05}, False)],
+    ("rough", "kicks", "runs", "expected"),
+    [(1, 0, 200, True), (1, 0, 8, False), (0, 0, 200, False), (0, 1, 200, False)],
 )
-def test_the_log_comes_first_only_if_it_is_long_and_the_surrogate_poor(options, expected):
-    data = recording(*held_log(**{"rows": 20_000} | options))
+def test_the_log_comes_first_only_if_it_is_long_and_the_surrogate_wrong(rough, kicks, runs, expected):
+    random = np.random.default_rng(0)
+
+    def step(x, u):
+        """Teeth that are too fine for the surrogate, and grow with the state."""
+        push = rough * (0.3 + 2 * x[:, :1] ** 2) * np.sin(90 * x[:, :1] + 70 * x[:, 1:]) + kicks * random.normal(
+            size=u.shape
+        )
+        return x + 0.05 * np.c_[x[:, 1:], 4 * u + push - x[:, :1] - x[:, 1:]]
+
+    u = random.uniform(-1, 1, (runs, 100, 1))
+    data = recording(stepped(step, random.uniform(-2, 2, (runs, 2)), u), u)
     assert log_teaches_better(examine(nq.Problem("x1**2 + u**2", discount=1), data).world) == expected
 
 

@@ -27,6 +27,7 @@ from neuralq.rehearsal.world import World
 from neuralq.surrogates.chain import Chain, is_finite_chain
 from neuralq.surrogates.design import Designer
 from neuralq.surrogates.endings import Endings
+from neuralq.surrogates.fitted_cost import FittedCost
 from neuralq.surrogates.fitting import Identified
 from neuralq.surrogates.identify import identify
 from neuralq.surrogates.riccati import Quadratic
@@ -143,7 +144,9 @@ class _BySurrogate(Judge):
         self.checks = flaws
         if not self.objects:
             self.surrogate = self.identified.surrogate
-            self.checks += [*check_goal(self.domain, data.excerpt(), self._circles), *check_excitation(self.identified)]
+            if not isinstance(problem.cost, FittedCost):  # which knows of no goal beyond the data
+                self.checks += check_goal(self.domain, data.excerpt(), self._circles)
+            self.checks += check_excitation(self.identified)
         if not self.objects:
             self._prepare()
 

@@ -8,7 +8,7 @@ import torch
 from neuralq.checks.agreement import effect_on_value
 from neuralq.checks.check import Check, Finding
 from neuralq.checks.figures import logged_cost
-from neuralq.checks.rollouts import STRAYS, Bench, Subject
+from neuralq.checks.rollouts import STRAYS, Bench, Runs, Subject
 from neuralq.control.feedback import Feedback
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
@@ -50,6 +50,8 @@ class LoopChecks:
             finding.cost = runs.cost
             finding.checks += [] if runs.doubt is None else [check_way(runs.doubt)]
             finding.checks += check_runs(runs.escaped, runs.swinging if smooth else None)
+            if runs.lost and self.designer.soundest and not q.is_quadratic:
+                finding.checks.append(check_runaways(runs.lost, self._reference.lost))
             finding.checks += self._check_cost(q, runs.cost)
         if gain := q.gain():
             finding.supported_gains = self._supported(q, gain[0].cpu().double())
@@ -84,12 +86,12 @@ class LoopChecks:
                 -len(own) :
             ].norm():
                 return cost
-        return self._reference
+        return self._reference.cost
 
     @cached_property
-    def _reference(self) -> float:
+    def _reference(self) -> Runs:
         assert self.designer.soundest is not None
-        return self.bench.run(self.bench.of_design(self.designer.soundest), cost_only=True).cost
+        return self.bench.run(self.bench.of_design(self.designer.soundest), cost_only=True)
 
     @cached_property
     def _logged(self) -> float:
@@ -191,6 +193,17 @@ def check_runs(escaped: float, swinging: float | None) -> list[Check]:
         "can cause. Charge more for the input, or record more data around the goal.",
     )
     return [bounded, rests]
+
+
+def check_runaways(lost: float, linear: float) -> Check:
+    """A run that escapes adds nothing to the cost, so even a few must not pass where they can be avoided."""
+    return Check.at_most(
+        "stays in bounds",
+        lost,
+        linear,
+        f"On the surrogate, the plant runs away in {lost:.0%} of the runs, against {linear:.0%} under a linear "
+        "controller. Use the default kind of Q-function, or record more data at the edges of the region.",
+    )
 
 
 def check_cost(cost: float, floor: float, idle: float, logged: float | None, best: float | None) -> list[Check]:

@@ -48,6 +48,7 @@ class Runs:
         rests: where runs on the estimate itself ended, as (x, kept, u): the cheapest, and any other far from it.
         finished: whether those runs all came to a terminal state, so that there is no rest to look at.
         doubt: for a nonlinear model of measured states, how far its siblings part on the way, over how far it moves.
+        lost: the share that ran away on the estimate itself, where no sibling's error excuses it.
     """
 
     cost: float
@@ -56,6 +57,7 @@ class Runs:
     rests: list[tuple[Tensor, Tensor, Tensor]]
     finished: bool = False
     doubt: float | None = None
+    lost: float = 0.0
 
 
 class Bench:
@@ -110,23 +112,24 @@ class Bench:
             quiet *= needed <= _LONGEST and not subject.is_linear  # or they are only slow
         elif self.fade < 1:
             costs += fading / (1 - self.fade) * rates[self.chunk // 2 :].mean(0)
-        if cost_only:
-            return Runs(self._denoised(costs.mean()), 0.0, 0.0, [])
-        # A run that leaves the data has a cost that the surrogate cannot know. It counts as an escape instead.
-        known, back = ~escaped[:_NOISY] | (escaped[:_NOISY].double().mean() > 0.5), self._came_back[self.picks]
+        back = self._came_back[self.picks[: len(x)]]
         # To end is to fail if going on at the log's usual cost would have been cheaper.
         failed = escaped | ((1 - self.fade) * price > model.period * self.heights.mean())
-        lost = max(
+        surely, perhaps = (
             float((failed & back)[part].sum() / back[part].sum().clamp(min=1))
             for part in (slice(_NOISY), slice(_NOISY, None))
         )
+        if cost_only:
+            return Runs(self._denoised(costs.mean()), 0.0, surely, [], lost=surely)
+        # A run that leaves the data has a cost that the surrogate cannot know. It counts as an escape instead.
+        known = ~escaped[:_NOISY] | (escaped[:_NOISY].double().mean() > 0.5)
         restless = 0.0
         if quiet:
             swings = swinging(torch.cat(quiet), n, stillness(model), designer.spread)
             restless = float((swings & ~escaped[_NOISY:]).double().mean())
         rests = self._rests(x, kept, u[-1], escaped | ~price.isnan())
         finished = bool((~price[_NOISY].isnan()).all())
-        return Runs(self._denoised(costs[known].mean()), restless, lost, rests, finished, doubt)
+        return Runs(self._denoised(costs[known].mean()), restless, max(surely, perhaps), rests, finished, doubt, surely)
 
     def _doubt(self, path: Tensor, inputs: Tensor) -> float | None:
         """Each sibling replays a piece of each run, as long as it takes the log to move by half its spread.

@@ -8,17 +8,22 @@ from neuralq.rehearsal.lookahead import Lookahead, usual_steps
 from neuralq.rehearsal.sweeps import Sweeps, fill, suits_table
 from neuralq.rehearsal.world import World
 from neuralq.solvers.solver import Solver
+from neuralq.surrogates.fitting import lasting
 
 _FAITHFUL = 0.05  # of the motion: the median error with which a surrogate still teaches best
+_UNEVEN = 2.2  # the RMS error over the median one, which is 1.5 for normal noise
+_LASTING = 0.3  # the correlation of an error with the next
 _ENOUGH = 300  # times that the state has moved, for each of its dimensions
 
 
 def log_teaches_better(world: World) -> bool:
-    """Whether the log is long and its sensors clean, while the surrogate leaves much of a usual row unexplained."""
+    """Whether the log is long and its sensors clean, while the surrogate makes large errors that are not noise."""
     model, tables = world.model, world.found.tables
-    is_long = model.rows / model.pace >= _ENOUGH * model.n
-    is_poor = tables.errors.abs().median(0).values > _FAITHFUL * tables.change.std(0)
-    return is_long and not model.sensed.max() > 0.5 and bool(is_poor.any())
+    usual, sizes = tables.errors.abs().median(0).values, tables.errors.square().mean(0).sqrt()
+    # Noise neither lasts from row to row nor crowds into a few rows.
+    is_misfit = (sizes > _UNEVEN * usual) | (lasting(tables.errors, tables.steps) > _LASTING)
+    is_poor = bool((is_misfit & (usual > _FAITHFUL * tables.change.std(0))).any())
+    return is_poor and model.rows / model.pace >= _ENOUGH * model.n and not model.sensed.max() > 0.5
 
 
 def blank_table(world: World) -> Table | None:

@@ -75,7 +75,7 @@ def fill(table: Table, world: World) -> float:
             blurred = table.place(nodes + (kicks * table.reach)[:, None, None]).float()
         value = interpolate(value[None, None], nodes.shape[:2], mode="bilinear", align_corners=True)[0, 0]
         value, totals = _iterate(value, blurred, *(each[:, ::every, ::every] for each in (places, costs, onward)))
-    error = (totals.amin(0) - value).square().mean().sqrt() / (world.duration * world.domain.cost_scale)
+    error = (totals.amin(0) - value).square().mean().sqrt() / (world.duration * world.learner.cost_scale)
     heads = _input_terms(table, world.seen(table.grid()).flatten(0, 1), inputs, totals.flatten(1).T / world.duration)
     table.heads.copy_(torch.cat([totals.amin(0).double().view(-1, 1) + base / (1 - world.fade), heads], 1))
     return float(error)

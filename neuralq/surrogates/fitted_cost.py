@@ -43,7 +43,7 @@ class FittedCost(nn.Module):
         places = steps_of(rows)
         places = places[thin(len(places), 16_384)]
         u, rates = rows.inputs[places], (rows.costs[places] / rows.time.diff()[places])[:, None]
-        m, size = u.shape[1], rates.std().maximum(1e-3 * rates.abs().mean()).clamp(min=1e-300)
+        m, size = u.shape[1], rates.std().maximum(1e-3 * rates.abs().mean()).where(rates.any(), 1)
         # A step is often charged for the state that it reaches. To charge that a row later changes no policy.
         forms = [(rows.states[places], False), (rows.states[places + 1], False), (rows.states[places], True)]
         misfits = [self._misfit(x, u, rates, couples) + _FAINT**2 * size for x, couples in forms]
@@ -71,7 +71,7 @@ class FittedCost(nn.Module):
         linear = with_constant(near, v)
         known = ((linear @ self.form) * linear).sum(-1) + self._turns(x) @ self.turning
         if len(self.waves):
-            known = known + self.waves.weighed(near, self.smooth)
+            known = known + self.waves(near) @ self.smooth
         return known + self.faint * z.square().sum(-1)
 
     def _misfit(self, x: Tensor, u: Tensor, rates: Tensor, couples: bool) -> Tensor:

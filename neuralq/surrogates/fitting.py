@@ -217,6 +217,11 @@ class Fitter:
 
 def evidence(errors: Tensor, steps: Tensor) -> float:
     """How many independent rows a table is worth. Errors that last for many rows are few pieces of evidence."""
+    most = float(lasting(errors, steps).max().clamp(0, 1))
+    return max(min(_LEAST_EVIDENCE, len(steps)), len(steps) * (1 - most) / (1 + most))
+
+
+def lasting(errors: Tensor, steps: Tensor) -> Tensor:
+    """For each measurement, the correlation of an error with that in the next row."""
     follows = (steps.diff() == 1).nonzero()[:, 0]
-    lasting = float(((errors[follows] * errors[follows + 1]).mean(0) / errors.var(0)).nan_to_num(0).max().clamp(0, 1))
-    return max(min(_LEAST_EVIDENCE, len(steps)), len(steps) * (1 - lasting) / (1 + lasting))
+    return ((errors[follows] * errors[follows + 1]).mean(0) / errors.var(0)).nan_to_num(0)

@@ -170,7 +170,7 @@ def _is_undone(errors: Tensor, rows: Rows, settling: int) -> bool:
 
 def _is_even(errors: Tensor, moved: Tensor) -> bool:
     """Whether errors are nearly as large where the plant moves little. Those of a wrong model are not."""
-    order = standardise(moved).norm(dim=1).argsort()
+    order = standardise(moved - errors).norm(dim=1).argsort()
     quiet, lively = (errors[each].abs().mean(0) for each in order.tensor_split(2))
     return bool((quiet > _EVEN * lively).any())
 
