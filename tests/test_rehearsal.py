@@ -5,7 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from problems import SWING_UP, A, B, held_log, low_swings, recording, relative, stepped, swing_cost
+from problems import SWING_UP, A, B, held_log, low_swings, recording, relative, stepped, swing, swing_cost
 
 import neuralq as nq
 from neuralq import reference
@@ -45,6 +45,27 @@ def test_500_rows_that_never_reach_the_top_swing_the_pendulum_up(tmp_path):
     assert torch.equal(nq.load(tmp_path).policy(x), result.q.policy(x))
     with pytest.raises(nq.InputError, match="filled by rehearsal"):
         nq.fit(result.q, data, rehearse=False)
+
+
+def test_a_table_keeps_to_inputs_like_the_logged_ones():
+    problem = nq.Problem(SWING_UP.cost, discount=0.3, angles=["angle"], limits={"torque": (-100, 100)})
+    first, second = (nq.fit(problem, data := low_swings(0.2)).q for _ in range(2))
+    for result in nq.fit_many([first, second], data):
+        assert 2.5 < result.q.policy(data.excerpt().states).abs().max() < 3.01
+
+
+@pytest.mark.parametrize("penalty", [1, 1e-7])
+def test_a_penalty_for_falling_is_shunned_in_any_units(penalty):
+    random = np.random.default_rng(0)
+    u = random.choice([-2.0, 2.0], (60, 60, 1))
+    x = stepped(swing, random.uniform(-0.1, 0.1, (60, 2)), u)
+    falls = [np.arange(last + 1) == last for last in (abs(x[:, 1:, 0]) > 0.4).argmax(1)]
+    states, inputs = ([run[: len(each)] for run, each in zip(signal, falls, strict=True)] for signal in (x, u))
+    data = recording(states, inputs, rewards=[-penalty * each for each in falls], terminals=falls)
+    controller, y = nq.fit(nq.Problem(discount=0.4, choices={"u": [-2, 2]}), data).q.controller(), x[:, 0]
+    for _ in range(200):
+        y = swing(y, controller(y))
+    assert abs(y[:, 0]).max() < 0.4
 
 
 def test_swings_near_the_bottom_are_refused():

@@ -29,11 +29,16 @@ def region(domain: Domain, data: Recording) -> dict[str, list[float]]:
     }
 
 
-def logged_cost(domain: Domain, rows: Rows, places: Tensor) -> float:
-    """The mean cost that followed these rows. Past an end that is not terminal, it goes on at the log's mean rate."""
+def logged_cost(domain: Domain, rows: Rows, places: Tensor, last_cost: float = 0.0) -> float:
+    """The mean cost that followed these rows. Past an end that is not terminal, it goes on at the log's mean rate.
+
+    `last_cost` is that of a step which ends an episode, where the domain's cost leaves it out.
+    """
     steps = domain.steps(rows.to(domain.low.device), as_paid=True)
     exposure, remaining = domain.problem.discount * domain.period, rows.remaining()
     rates = steps.rates.double().cpu().reshape(-1, len(rows)).mean(0) * (remaining > 0)
+    if last_cost and rows.terminal is not None:
+        rates = rates.masked_fill(rows.terminal.roll(-1), last_cost / domain.period)
     fade = math.exp(-exposure)
     onward = recur(rates.new_tensor([[fade]]), rates.flip(0)[:, None], remaining.flip(0) == 0)[:, 0].flip(0)[places]
     if exposure:

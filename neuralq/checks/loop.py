@@ -95,8 +95,8 @@ class LoopChecks:
 
     @cached_property
     def _logged(self) -> float:
-        found = self.designer.identified
-        return logged_cost(self.domain, found.logged, found.places)
+        found, endings = self.designer.identified, self.bench.endings
+        return logged_cost(self.domain, found.logged, found.places, endings.last_cost if endings else 0)
 
     @cached_property
     def _gains(self) -> "torch.Tensor | None":

@@ -63,7 +63,7 @@ class Runs:
 class Bench:
     """Every controller meets the same starts and the same noise."""
 
-    def __init__(self, designer: Designer, domain: Domain, endings: Endings | None = None) -> None:
+    def __init__(self, designer: Designer, domain: Domain, endings: Endings | None) -> None:
         self.designer, self.domain, self.found, self.endings = designer, domain, designer.identified, endings
         self.model = model = designer.model
         self.n, self.fade = model.n, math.exp(-designer.exposure)

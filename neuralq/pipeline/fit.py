@@ -179,6 +179,7 @@ def _learn_together(
     if (
         len(given) < len(qs)
         or method.rehearse
+        or any(q.is_solved for q in given)
         or any(len(study.data.notes) != len(studies[0].data.notes) for study in studies)
     ):
         return False

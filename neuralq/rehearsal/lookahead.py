@@ -93,7 +93,7 @@ class Lookahead(Solver):
 
 
 def usual_steps(world: World) -> int:
-    return 300 * min(world.model.n + 3 * len(world.model.inputs), 10)
+    return 280 * min(world.model.n + 3 * len(world.model.inputs), 10)
 
 
 class _Pupil:
@@ -102,7 +102,7 @@ class _Pupil:
     def __init__(self, q: QFunction, teacher: QFunction, world: World, seed: int) -> None:
         self.q, self.teacher, self.world, self.generator = q, teacher, world, torch.Generator().manual_seed(seed)
         self.parameters: list[Tensor] = [each for each in q.parameters() if each.requires_grad]
-        self.x, self.device = world.starts(_RUNS, self.generator), q.domain.low.device
+        self.x = world.starts(_RUNS, self.generator)
         domain = q.domain
         self.floor, self.value_scale, self.cost_scale = map(
             float, (domain.floor, domain.value_scale, domain.cost_scale)
@@ -132,7 +132,7 @@ class _Pupil:
         height_weight[tried] = 1 / (heights[tried].std(-1) + _FLAT * self.cost_scale)
         weights = 1 / ((values - self.floor).clamp(min=0) + _falling(_FINE, done) * self.value_scale), height_weight
         parts = world.seen(states), probes, targets, heights, *(alive[:-1] * each for each in weights)
-        self.lesson = Lesson(*(each.flatten(0, 1).nan_to_num(0, 0, 0).to(self.device) for each in parts))
+        self.lesson = Lesson(*(each.flatten(0, 1).nan_to_num(0, 0, 0).to(self.q.domain.low) for each in parts))
         life = torch.where(last < self.floor + _LOW * self.value_scale, _LIFE_AT_GOAL, _LIFE)
         goes_on = torch.rand(_RUNS, generator=self.generator) < alive[-1] * (1 - _DEPTH / life)
         goes_on &= world.excess(x).amax(-1) < 1

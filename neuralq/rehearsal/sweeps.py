@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
 from neuralq.data.motion import state_change
+from neuralq.errors import InputError
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.table import Table
 from neuralq.rehearsal.world import World
@@ -46,6 +47,8 @@ class Sweeps(Solver):
 
     def solve(self, q: QFunction, task: Task, reporter: Reporter) -> Outcome:
         assert isinstance(q, Table)
+        if not suits_table(self.world) or q.circles != self.world.circles:
+            raise InputError("This log does not have the two coordinates that the table was made for. Fit its problem.")
         device = q.middle.device
         with threads_for(0):
             change = fill(q.cpu(), self.world)
@@ -84,7 +87,7 @@ def fill(table: Table, world: World) -> float:
 def _transitions(table: Table, world: World) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Levels of the input; and for each, from every node, the next place, the cost and the discount."""
     inputs, (low, high), y = world.domain.inputs, world.input_range, table.grid()
-    asked = inputs.choices if inputs.finite else torch.linspace(0, 1, 2 * _PANELS + 1)[:, None] * (high - low) + low
+    asked = inputs.choices if inputs.finite else low.lerp(high, torch.linspace(0, 1, 2 * _PANELS + 1).to(low)[:, None])
     x, coarse = world.whole(y), world.whole(y[::4, ::4])
     steps = [world.step(x, u.expand(*y.shape[:2], -1)) for u in asked]
     moves = torch.stack([state_change(y, each.x[..., :2], table.is_angle) for each in steps])
@@ -140,5 +143,12 @@ def _input_terms(table: Table, x: Tensor, inputs: Tensor, totals: Tensor) -> Ten
     below, at, above = (totals.gather(1, middle + shift).double() for shift in (-_SPAN, 0, _SPAN))
     (slope, curvature), span = domain.cost.input_terms(x, domain.inputs), v[_SPAN] - v[0]
     least = curvature[..., 0].clamp(min=1e-6 * domain.cost_scale)
-    bend = ((above + below - 2 * at) / span**2).maximum(least)
-    return torch.cat([(above - below) / (2 * span) - bend * v[middle[:, 0]] - slope, bend - curvature[..., 0]], 1)
+    bend, tilt, there = (
+        ((above + below - 2 * at) / span**2).maximum(least),
+        (above - below) / (2 * span),
+        v[middle[:, 0]],
+    )
+    # Where the limits are far wider than the log, the policy must not go on to inputs that were never rehearsed.
+    for edge, is_limit in [(v[0], inputs[0] <= domain.inputs.lower), (v[-1], inputs[-1] >= domain.inputs.upper)]:
+        bend = bend if is_limit else bend.maximum(tilt / (there - edge))
+    return torch.cat([tilt - bend * there - slope, bend - curvature[..., 0]], 1)

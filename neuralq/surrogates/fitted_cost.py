@@ -43,7 +43,8 @@ class FittedCost(nn.Module):
         places = steps_of(rows)
         places = places[thin(len(places), 16_384)]
         u, rates = rows.inputs[places], (rows.costs[places] / rows.time.diff()[places])[:, None]
-        m, size = u.shape[1], rates.std().maximum(1e-3 * rates.abs().mean()).where(rates.any(), 1)
+        usual = rows.costs.abs().mean() / rows.time.diff()[places].mean()  # the steps that end an episode count too
+        m, size = u.shape[1], rates.std().maximum(1e-3 * usual).where(usual > 0, 1)
         # A step is often charged for the state that it reaches. To charge that a row later changes no policy.
         forms = [(rows.states[places], False), (rows.states[places + 1], False), (rows.states[places], True)]
         misfits = [self._misfit(x, u, rates, couples) + _FAINT**2 * size for x, couples in forms]
