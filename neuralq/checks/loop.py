@@ -70,7 +70,7 @@ class LoopChecks:
         return jury.hear(self.bench.law_near(subject, x[: model.n], kept))
 
     def _check_cost(self, q: QFunction, cost: float) -> list[Check]:
-        floor, idle = float(self.domain.floor), self.bench.idle_cost
+        floor, idle = self.bench.floor, self.bench.idle_cost
         logged = self._logged if self.domain.problem.discount else None
         return check_cost(cost, floor, idle, logged, self._best_linear(q, cost))
 

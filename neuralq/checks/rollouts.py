@@ -67,6 +67,7 @@ class Bench:
         self.designer, self.domain, self.found, self.endings = designer, domain, designer.identified, endings
         self.model = model = designer.model
         self.n, self.fade = model.n, math.exp(-designer.exposure)
+        self.floor = min(float(domain.floor), endings.last_cost if endings else math.inf)  # an ending may be a reward
         self.heights = domain.cost(model.starts, domain.cost.goal[self.n :])
         order, groups = self.heights.argsort(), len(model.witness)
 
@@ -300,7 +301,7 @@ class Bench:
             cost = cost - self.model.period / (1 - self.fade) * (
                 (scatter @ curvature * scatter).sum() - (real @ curvature * real).sum()
             )
-        return float(cost.nan_to_num(math.inf).clamp(min=self.domain.floor))
+        return float(cost.nan_to_num(math.inf).clamp(min=self.floor))
 
     @cached_property
     def _charged(self) -> Tensor:
