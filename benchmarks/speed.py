@@ -109,7 +109,7 @@ def many_agents(count=10_000):
     probe = nq.Sinusoids(random.uniform(0.1, 2, (count, 3)))
     data = plant.views(nq.simulate(plant, probe, duration=100, period=0.2, tolerance=1e-6))
     problem, rows = nq.Problem("(x - z)**2 + u**2", discount=0.1), data.excerpt()
-    together = nq.fit(problem, data)
+    (together,) = nq.fit_many([problem], data)
     learned = together.gain.any((1, 2)).nonzero()[0]
 
     def alone(i):
@@ -121,7 +121,7 @@ def many_agents(count=10_000):
     each, batched = (time.perf_counter() - began) / 20, together.seconds / count
     yield (
         "10,000 agents of example IV-C, 501 rows each",
-        f"{1e3 * batched:.2f} ms an agent; {count - len(learned)} unidentified",
+        f"{1e3 * batched:.2f} ms an agent; {count - len(learned)} unidentified; {together.verdict}",
         f"one at a time: {1e3 * each:.0f} ms; gains differ by {np.abs(gains - together.gain[learned[:20]]).max():.0e}",
         f"{each / batched:.0f}x faster",
     )

@@ -142,7 +142,8 @@ class Study:
         if self.method.rehearse or q.is_solved:
             self._rehearse(q)
             return
-        twin = (self.untrained if learned else copy.deepcopy(q)) if thorough and self.rehearses else None
+        thorough = thorough and self.rehearses and not (q.domain.memory.depth and self.designer is None)
+        twin = (self.untrained if learned else copy.deepcopy(q)) if thorough else None
         if twin is not None and twin.is_quadratic and not twin.tied and self.teaches_directly and not self.candidates:
             self._rehearse(twin)
             twin = None
