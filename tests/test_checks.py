@@ -177,6 +177,15 @@ def test_feedback_that_hides_an_unstable_plant_misleads_no_more_than_chance_must
     assert (growth > 0).sum() <= 2 and (growth < 0).sum() > 40
 
 
+def test_a_short_log_does_not_talk_the_controller_out_of_the_feedback_that_held_the_plant():
+    """Chance and the fit's bias make some of these logs ask for a gain that leaves the plant hardly any stiffness."""
+    plant, problem = np.array([[0, 1], [1.2, -0.3]]), nq.Problem("x1**2 + x2**2 + 0.15*u**2", discount=0.4)
+    options = {"rows": 180, "feedback": np.array([[2, 1.0]]), "excitation": 1, "process": 0.3}
+    results = (learned(problem, recording(*held_log(plant, 3 * B, seed=seed, **options))) for seed in range(100))
+    stiffness = np.array([3 * each.gain[0, 0] - 1.2 for each in results if not each.reasons])
+    assert (stiffness < 1).sum() <= 3 and len(stiffness) > 60
+
+
 def test_margins_are_those_of_the_true_loop():
     result = nq.fit(UNIT_COST, falling_log())
     flow = torch.linalg.matrix_exp(0.05 * torch.tensor(np.block([[FALLING, B], [np.zeros((1, 3))]]))).numpy()[:2]

@@ -12,7 +12,7 @@ from neuralq.checks.data import check_excitation, check_goal, require_restful_go
 from neuralq.checks.flaws import check_flaws
 from neuralq.checks.loop import LoopChecks, check_cost
 from neuralq.checks.moves import MoveChecks, check_authority, check_guarded, check_limits
-from neuralq.checks.stand_in import Seen, StandIn
+from neuralq.checks.stand_in import Seen, StandIn, restful_goal
 from neuralq.data.recording import Recording
 from neuralq.data.regression import thin
 from neuralq.errors import InputError
@@ -144,7 +144,9 @@ class _BySurrogate(Judge):
         self.checks = flaws
         if not self.objects:
             self.surrogate = self.identified.surrogate
-            if not isinstance(problem.cost, FittedCost):  # which knows of no goal beyond the data
+            if isinstance(problem.cost, FittedCost):  # which knows of no goal beyond the data
+                self.domain.cost.goal = restful_goal(self.domain.cost, self.identified)
+            else:
                 self.checks += check_goal(self.domain, data.excerpt(), self._circles)
             self.checks += check_excitation(self.identified)
         if not self.objects:

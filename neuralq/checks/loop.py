@@ -1,6 +1,7 @@
 """The checks on a controller's closed loop, around the surrogate's witness and its siblings."""
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -67,6 +68,9 @@ class LoopChecks:
     def _hear(self, subject: Subject, x: torch.Tensor, kept: torch.Tensor, u: torch.Tensor) -> Robustness:
         model = self.designer.model
         jury = self.designer.jury if model.is_linear else Jury.of(model, model.linearise(x, u, model.witness))
+        inputs = self.domain.inputs
+        if self.bench.are_apart(x, self.designer.x) and ((u <= inputs.lower) | (u >= inputs.upper)).all():
+            subject = replace(subject, free=subject.act)  # it leans on its limits, so the loop is open there
         return jury.hear(self.bench.law_near(subject, x[: model.n], kept))
 
     def _check_cost(self, q: QFunction, cost: float) -> list[Check]:

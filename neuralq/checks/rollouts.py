@@ -165,10 +165,8 @@ class Bench:
 
     def _has_escaped(self, y: Tensor) -> Tensor:
         """Whether it is farther from the data than they are wide."""
-        low, high = self.model.low, self.model.high
-        return ~(
-            ((y - (low + high) / 2).abs() <= 1.5 * (high - low).maximum(self.model.spread[: self.n])) | ~self._charged
-        ).all(-1)
+        model = self.model
+        return ~(((y - (model.low + model.high) / 2).abs() <= 1.5 * model.width) | ~self._charged).all(-1)
 
     def are_apart(self, x: Tensor, other: Tensor) -> bool:
         """Whether two states are different operating points."""

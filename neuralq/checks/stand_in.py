@@ -10,13 +10,17 @@ from torch import Tensor
 from neuralq.data.motion import steps_to_move
 from neuralq.data.recording import Recording, Signals
 from neuralq.memory.circles import Circles
+from neuralq.problem.cost import Cost, descend
 from neuralq.problem.minimiser import Dependence
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.fitted_cost import FittedCost
+from neuralq.surrogates.fitting import Identified
 from neuralq.surrogates.linear import secants
 from neuralq.surrogates.riccati import Quadratic
+
+_RESTLESS = 0.1  # of the usual squared motion in a row
 
 
 class StandIn:
@@ -44,6 +48,29 @@ class StandIn:
         points = torch.block_diag(x.new_ones(1, 1), tangents)
         unfolded = Quadratic(points.T @ law.value @ points, law.best @ points, law.curvature)
         return unfolded, torch.cat([self.circles.unfold(x), u])
+
+
+def restful_goal(cost: Cost, found: Identified) -> Tensor:
+    """Along a speed that costs nothing, the fit's errors decide where a cost is least. A goal must stand still."""
+    model, m = found.surrogate, len(cost.inputs)
+    spread, motion = torch.cat([model.spread[: model.n], model.spread[-m:]]), found.tables.change.std(0) + 1e-300
+
+    def unrest(points: Tensor) -> Tensor:
+        y, u = points.split([model.n, m], 1)
+        x = model.rest_state(y, u)
+        return ((model.advance(x, u, model.lean[0]) - x)[:, : model.n] / motion).square().sum(1)
+
+    if unrest(cost.goal[None]) < _RESTLESS:
+        return cost.goal
+    logged = torch.cat([found.rows.states, found.rows.inputs], 1)[found.places]
+    size = cost(logged[:, :-m], logged[:, -m:]).std() + 1e-300
+
+    def height(points: Tensor) -> Tensor:
+        return cost(points[:, :-m], points[:, -m:]) / size + unrest(points) / _RESTLESS
+
+    start = logged[height(logged).argmin()]
+    bounds = ((each - start) / spread for each in logged.aminmax(dim=0))
+    return start + spread * descend(lambda offsets: height(start + spread * offsets), *bounds)
 
 
 def _mapped(data: Recording, change: Callable[[Tensor], Tensor], signals: Signals) -> Recording:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -133,7 +134,7 @@ class Study:
         """An empty one, where it can be filled and no quadratic is exact."""
         return blank_table(self.world) if self.world and not is_linear_quadratic(self.judge) else None
 
-    @property
+    @cached_property
     def prefers_log(self) -> bool:
         return not self.method.rehearse and (self.world is None or log_teaches_better(self.world))
 

@@ -12,9 +12,11 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.mlp import MLP
 from neuralq.rehearsal.choice import solver_for
+from neuralq.rehearsal.world import World
 from neuralq.solvers.progress import Reporter
 from neuralq.solvers.solver import Objective, Task
 
+_CLEARLY = 0.01  # of J's usual variation
 _DRIFT = 3  # the factor by which a scale may change before a network starts afresh
 
 
@@ -30,6 +32,8 @@ def rehearse_round(
         if not is_final:  # it collects as well as a network would, in far less time
             return linear.q
         study.check(linear)
+        if linear.finding.passed and _to_beat(linear.q, world) <= judge.domain.floor:
+            return linear.q
     q, share = q or MLP(copy.deepcopy(judge.domain), seed=seed), 0.4
     if q.is_fixed_basis or q.domain.memory.depth:
         return None
@@ -42,8 +46,16 @@ def rehearse_round(
     solver.learn(q.to(study.device), Task(study.data, Objective(), seed * 1000 + number), reporter)
     if not study.candidates:
         return q
-    study.check(study.record(q, "surrogate", solver))
-    return min(study.candidates, key=lambda each: (not each.finding.passed, world.episode_cost(each.q))).q
+    (linear,) = study.candidates
+    study.check(network := study.record(q, "surrogate", solver))
+    if network.finding.passed != linear.finding.passed:
+        return q if network.finding.passed else linear.q
+    return q if world.episode_cost(q) < _to_beat(linear.q, world) else linear.q
+
+
+def _to_beat(linear: QFunction, world: World) -> float:
+    """The linear law has run on the plant itself, and a network only on the surrogate, so it must win clearly."""
+    return world.episode_cost(linear) - _CLEARLY * float(world.learner.value_scale)
 
 
 def _scales_hold(old: Domain, new: Domain) -> bool:

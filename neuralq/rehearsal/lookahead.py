@@ -24,6 +24,7 @@ from neuralq.threads import threads_for
 
 _RUNS, _DEPTH = 256, 8  # each lesson gives as many minibatches as it has steps
 _TRACE = 0.9  # λ
+_LEARNING_RATE = 1e-2
 _LIFE, _LIFE_AT_GOAL = 60, 20  # the mean steps of a run, before it starts afresh
 _LOW = 0.04  # of J's usual variation: a height above the floor that counts as the goal
 _FINE = 0.2, 0.03  # of the same, at first and at last: J's errors count relative to its height plus this
@@ -56,13 +57,12 @@ class Lookahead(Solver):
     world: World
     steps: int | None = None
     teacher: QFunction | None = None
-    learning_rate: float = 1e-2
 
     def default_loss(self, q: QFunction, beta: float | None) -> str:
         return "galerkin"
 
     def settings(self) -> dict[str, object]:
-        return {"steps": self.steps, "learning_rate": self.learning_rate}
+        return {"steps": self.steps, "learning_rate": _LEARNING_RATE}
 
     def learn(self, q: QFunction, task: Task, reporter: Reporter) -> Outcome:
         """The curvature in the input is shown directly, so it needs no steadying."""
@@ -74,7 +74,7 @@ class Lookahead(Solver):
             _Pupil(q, self.teacher or q, self.world, task.seed),
             math.ceil((self.steps or usual_steps(self.world)) / _DEPTH),
         )
-        descent, first = Descent(pupil, MatrixGain, None, self.learning_rate, lessons * _DEPTH), 0
+        descent, first = Descent(pupil, MatrixGain, None, _LEARNING_RATE, lessons * _DEPTH), 0
         if task.resume:
             descent.load(task.resume, int(task.resume["step"]))
             pupil.generator.set_state(task.resume["generator"])

@@ -60,7 +60,7 @@ class Sweeps(Solver):
 def fill(table: Table, world: World) -> float:
     """Return the RMS Bellman error that is left at the nodes, over the cost's usual variation."""
     model, goal = world.model, world.domain.cost.goal[:2]
-    margin = _MARGIN * (model.high - model.low).maximum(model.spread[:2])
+    margin = _MARGIN * model.width
     table.lay_over(
         (model.low - margin).where(~model.circles, goal - math.pi),
         (model.high + margin).where(~model.circles, goal + math.pi),

@@ -116,25 +116,21 @@ class World:
         rates = self._rate(y if is_known else y[:-1], u)
         costs = self.model.period * ((rates[:-1] + fade * rates[1:]) / 2 if is_known else rates)
         survives = self.endings(y[1:]) if self.endings else torch.ones_like(costs)
-        if self.endings and not (is_known or self.is_curious):
+        if self.endings and not is_known:
             costs = survives * costs + (1 - survives) * self.endings.last_cost
         onward = (fade * survives).cumprod(0)
         return costs[0] + (onward[:-1] * costs[1:]).sum(0), onward[-1]
 
     def charge(self, x: Tensor, u: Tensor) -> Tensor:
         """For a step from where the siblings disagree, or from beyond the data."""
-        model = self.model
-        if not self.wariness:
-            return torch.zeros_like(x[..., 0])
-        doubt = (model.columns(x, u) @ self._deviations).square().mean(-1).clamp(max=9)
+        doubt = (self.model.columns(x, u) @ self._deviations).square().mean(-1).clamp(max=9)
         return self.wariness * self.duration * self.learner.cost_scale * (doubt + self.excess(x).square().sum(-1))
 
     def excess(self, x: Tensor) -> Tensor:
         """How far each measurement lies beyond the data, where 1 is as far as the surrogate is worth following."""
         model = self.model
         gap = state_change((model.low + model.high) / 2, x[..., : model.n], model.is_angle).abs()
-        width = (model.high - model.low).maximum(model.spread[: model.n])
-        return (gap / width - 0.5).clamp(min=0) * ~model.circles / _BEYOND
+        return (gap / model.width - 0.5).clamp(min=0) * ~model.circles / _BEYOND
 
     def starts(self, count: int, generator: torch.Generator) -> Tensor:
         """Logged states; others near them, and near where episodes began; and some drawn in towards the goal."""
@@ -162,8 +158,9 @@ class World:
         x = self.whole(rows.states[rows.starts][thin(int(rows.starts.sum()), 256)])
         total, weight = torch.zeros_like(x[:, 0]), torch.ones_like(x[:, 0])
         for _ in range(min(math.ceil(-3 / math.log(self.fade)), 1000)):
-            x, cost, onward = self.step(x, q.policy(self.seen(x)).cpu())
+            after, cost, onward = self.step(x, q.policy(self.seen(x)).cpu())
             total, weight = total + weight * cost, weight * onward
+            x = after.where(weight[:, None] > 1e-6, x)  # past its ending a run may overflow
         return float(total.mean().nan_to_num(math.inf))
 
     def for_exploring(self, number: int) -> "World":

@@ -7,7 +7,7 @@ from neuralq.data.motion import circular_mean
 from neuralq.data.regression import centre_and_scale, least_squares, standardise, thin, unexplained, with_constant
 from neuralq.data.rows import Rows
 from neuralq.problem.formula import wrap
-from neuralq.surrogates.remainder import Waves, fit_remainder
+from neuralq.surrogates.remainder import Waves, fit_remainder, smooth_variables
 from neuralq.surrogates.sums import steps_of
 
 _FAINT = 1e-4  # of the cost's variation
@@ -49,8 +49,8 @@ class FittedCost(nn.Module):
         forms = [(rows.states[places], False), (rows.states[places + 1], False), (rows.states[places], True)]
         misfits = [self._misfit(x, u, rates, couples) + _FAINT**2 * size for x, couples in forms]
         x, couples = forms[int((torch.stack(misfits) / rates.new_tensor([1, _CLEARLY, _CLEARLY**2])).argmin())]
-        self.centre, self.scale = centre_and_scale(self._points(x, u))
-        z = (self._points(x, u) - self.centre) / self.scale
+        self.centre, self.scale = centre_and_scale(smooth_variables(x, u, self.is_angle))
+        z = (smooth_variables(x, u, self.is_angle) - self.centre) / self.scale
         (i, j), self.low, self.high = _pairs(z.shape[1], m, couples), z[:, :-m].amin(0), z[:, :-m].amax(0)
         products = with_constant(z)[:, i] * with_constant(z)[:, j]
         self.origin, turns = _turns_that_count(x[:, is_angle], products, rates)
@@ -67,7 +67,9 @@ class FittedCost(nn.Module):
         self.form[-m:, -m:] = vectors * values.clamp(min=self.faint) @ vectors.T
 
     def forward(self, x: Tensor, u: Tensor) -> Tensor:
-        z, v = ((self._points(x, u) - self.centre) / self.scale).split([len(self.low), u.shape[-1]], -1)
+        z, v = ((smooth_variables(x, u, self.is_angle) - self.centre) / self.scale).split(
+            [len(self.low), u.shape[-1]], -1
+        )
         near = z.clamp(self.low, self.high)
         linear = with_constant(near, v)
         known = ((linear @ self.form) * linear).sum(-1) + self._turns(x) @ self.turning
@@ -76,13 +78,9 @@ class FittedCost(nn.Module):
         return known + self.faint * z.square().sum(-1)
 
     def _misfit(self, x: Tensor, u: Tensor, rates: Tensor, couples: bool) -> Tensor:
-        linear = with_constant(standardise(self._points(x, u)))
+        linear = with_constant(standardise(smooth_variables(x, u, self.is_angle)))
         i, j = _pairs(linear.shape[1] - 1, u.shape[1], couples)
         return unexplained(linear[:, i] * linear[:, j], rates, _RIDGE).std()
-
-    def _points(self, x: Tensor, u: Tensor) -> Tensor:
-        angles = x[..., self.is_angle]
-        return torch.cat([x[..., ~self.is_angle], angles.sin(), angles.cos(), u], -1)
 
     def _turns(self, x: Tensor) -> Tensor:
         return wrap(x[..., self.is_angle] - self.origin).square()

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from neuralq.data.motion import change, middle, spread, state_change, steps_to_move
 from neuralq.data.recording import Recording
-from neuralq.data.regression import centre_and_scale, thin, unexplained
+from neuralq.data.regression import centre_and_scale, least_squares, thin, unexplained, with_constant
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 from neuralq.surrogates.bank import Bank, Tap, read
@@ -195,6 +195,8 @@ class Fitter:
         model, n, places = self.model, self.n, steps_of(started, settling)
         places = places[thin(len(places), _STARTS)]
         model.starts = self.state(started, places)
+        seen = with_constant(model.offsets(started.states[places]) / model.spread[:n])
+        model.feedback = least_squares(seen, started.inputs[places])[1:].T / model.spread[:n]
         if not model.is_linear:  # it errs most at the edges of the data, which is no noise that the goal will see
             usual = 3 * noise.abs().quantile(0.68, 0)
             noise = noise.clamp(-usual, usual)

@@ -153,3 +153,9 @@ def _tune(waves: tuple[Tensor, Tensor, Tensor], columns: Tensor, errors: Tensor,
         strides = strides * torch.where(before * signs < 0, 0.5, 1.1)
         logs = (logs + strides * signs).clamp(-6, 2.5)
     return best[1].exp()
+
+
+def smooth_variables(y: Tensor, u: Tensor, is_angle: Tensor) -> Tensor:
+    """Those of waves: the measurements, with each angle as a sine and a cosine, and the input."""
+    angles = y[..., is_angle]
+    return torch.cat([y[..., ~is_angle], angles.sin(), angles.cos(), u], -1)

@@ -20,6 +20,8 @@ MOST_PEAK = 8.0
 # Siblings are few, so one or two may stray. With more, the loop is within about a standard error of running away.
 MOST_LOST = 0.2
 _RUNAWAY = 10.0  # e-folds over the log: five times the error with which it places an integrator
+_BIAS = 4.0  # e-folds over the log, by which least squares overrates a decay (Kendall, 1954)
+_RELIED = 0.1  # of an input's variance: less feedback than this is none
 _ROUNDING = 1e-7  # in a growth per row; repeated poles at 1 are found only to the square root of the precision
 
 
@@ -27,17 +29,18 @@ _ROUNDING = 1e-7  # in a growth per row; repeated poles at 1 are found only to t
 class Jury:
     """A plant and its siblings near an operating point, from a log of `rows` rows. `misfit` is the surrogate's.
 
-    `states` counts the measurements if they are the whole state, and is zero otherwise.
+    `states` counts the measurements if they are the whole state, and is zero otherwise. `feedback` is the log's.
     """
 
     plant: LinearPlant
     rows: int
     misfit: Tensor
     states: int
+    feedback: Tensor
 
     @staticmethod
     def of(model: Surrogate, plant: LinearPlant) -> "Jury":
-        return Jury(plant, model.rows, model.misfit, 0 if model.partial else model.n)
+        return Jury(plant, model.rows, model.misfit, 0 if model.partial else model.n, model.feedback)
 
     @cached_property
     def frequencies(self) -> Tensor:
@@ -106,13 +109,26 @@ class Robustness:
         Feedback in the log can hide that the plant is unstable without it, which the sensitivity does not show.
         Over outputs, the modes of the noise would swamp this.
         """
-        n = self.jury.states
+        n, rows = self.jury.states, self.jury.rows
         if not n or self.growth > self.growth_allowed:
             return 0.0
+        # A short log that happens to understate an instability asks for a weak law, so chance's mistakes gather there.
+        # Such a law must show that its slowest mode decays, and by more than the fit's bias.
+        folds = max(_RUNAWAY + self.growth * rows, -_BIAS) if self._drops_feedback else _RUNAWAY
         loops = torch.stack([self.near.matrix(model)[:n, :n] for model in range(len(self.jury.plant.A))])
-        signs, sizes = torch.linalg.slogdet(math.exp(_RUNAWAY / self.jury.rows) * torch.eye(n).double() - loops)
+        signs, sizes = torch.linalg.slogdet(math.exp(folds / rows) * torch.eye(n).double() - loops)
         errors = signs[1:] * signs[0] * (sizes[1:] - sizes[0]).exp() - 1
         return float(errors.square().mean().sqrt()) * math.sqrt(FOLDS - 1)
+
+    @property
+    def _drops_feedback(self) -> bool:
+        """Whether it answers some measurement half as strongly as the log's own feedback did, or less."""
+        spread = self.jury.plant.spread
+        own, logged = (
+            each * spread[: self.jury.states] / spread[-len(each) :, None] for each in (self.law.D, self.jury.feedback)
+        )
+        strength = logged.square().sum(0)
+        return bool(((strength > _RELIED) & ((own * logged).sum(0) <= strength / 2)).any())
 
     @cached_property
     def growth(self) -> float:

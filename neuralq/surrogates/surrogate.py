@@ -11,7 +11,7 @@ from neuralq.data.recording import Signals
 from neuralq.plants.plant import SampledPlant
 from neuralq.problem.formula import wrap
 from neuralq.surrogates.linear import LinearPlant, secants
-from neuralq.surrogates.remainder import Waves
+from neuralq.surrogates.remainder import Waves, smooth_variables
 from neuralq.surrogates.terms import Terms
 
 _NUDGE = 0.02  # of each signal's spread, for secants
@@ -38,6 +38,7 @@ class Surrogate(SampledPlant, nn.Module):
         sensor: the deviation of any further noise in the readings, which e leaves out.
         misfit: where its order was held low, its relative error, and the frequency beyond which that may grow.
         spread: that of (x, u) in the log.
+        feedback: the slope of the logged input on the measurements.
     """
 
     lean: Tensor
@@ -57,6 +58,7 @@ class Surrogate(SampledPlant, nn.Module):
     low: Tensor
     high: Tensor
     starts: Tensor
+    feedback: Tensor
 
     def __init__(self, signals: Signals, period: float, pace: float, rows: int) -> None:
         nn.Module.__init__(self)
@@ -75,6 +77,11 @@ class Surrogate(SampledPlant, nn.Module):
     def is_linear(self) -> bool:
         return not len(self.terms)
 
+    @property
+    def width(self) -> Tensor:
+        """Of the log in each measurement, and never zero."""
+        return (self.high - self.low).maximum(self.spread[: self.n])
+
     def columns(self, x: Tensor, u: Tensor) -> Tensor:
         """What the weights multiply at logged rows."""
         point = torch.cat([x, u], -1)
@@ -84,10 +91,7 @@ class Surrogate(SampledPlant, nn.Module):
         return torch.cat([torch.ones_like(u[..., :1]), offsets, self.terms(point), waves], -1)
 
     def smooth_variables(self, x: Tensor, u: Tensor) -> Tensor:
-        """Those of the waves: the measurements, with each angle as a sine and a cosine, and the input."""
-        y = x[..., : self.n]
-        angles = y[..., self.is_angle]
-        return torch.cat([y[..., ~self.is_angle], angles.sin(), angles.cos(), u], -1)
+        return smooth_variables(x[..., : self.n], u, self.is_angle)
 
     def offsets(self, point: Tensor) -> Tensor:
         """From the centre. An angle that goes all the way round acts through its sine and cosine alone."""
