@@ -20,15 +20,7 @@ def _online(model, task, samples, every):
         )
 
 
-def sac(task, samples, seed, every):
-    """Stable-Baselines3, with the settings that its authors publish for the pendulum and for MuJoCo."""
-    from stable_baselines3 import SAC
-
-    settings = {"learning_starts": 10_000} if task.endswith("-v5") else {"learning_rate": 1e-3}
-    return _online(SAC("MlpPolicy", tasks.make(task), seed=seed, **settings), task, samples, every)
-
-
-def sbx(seed):
+def sbx(seed, task="Pendulum-v1", samples=5000, every=256):
     """SBX's SAC, tuned for Pendulum-v1 with the score in view. Compiled code is cached from a first run."""
     from sbx import SAC
 
@@ -36,13 +28,13 @@ def sbx(seed):
     schedule = {"train_freq": 32, "gradient_steps": 32, "policy_delay": 2, "learning_starts": 1000}
     model = SAC(
         "MlpPolicy",
-        tasks.make("Pendulum-v1"),
+        tasks.make(task),
         seed=seed,
         policy_kwargs={"net_arch": [64, 64]},
         **settings,
         **schedule,
     )
-    return _online(model, "Pendulum-v1", 5000, 256)
+    return _online(model, task, samples, every)
 
 
 def d3rlpy_sac(seed):

@@ -40,6 +40,7 @@ PARTS = {
 SLOW_PARTS = {
     "sac": versus.sac,
     "dm-control": thrift.dm_control,
+    "reacher": thrift.reacher,
     "exact": exact.run,
     "losses": losses.run,
     "bases": losses.bases,

@@ -20,6 +20,6 @@ def fresh(count):
 def each(function, *axes, seeds):
     """For every combination of the axes, what the function gives on each seed."""
     cases = list(itertools.product(*axes))
-    with multiprocessing.get_context("fork").Pool() as pool:
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
         found = pool.starmap(function, [(*case, seed) for case in cases for seed in seeds], 1)
     return [found[i : i + len(seeds)] for i in range(0, len(found), len(seeds))]

@@ -84,5 +84,9 @@ def mujoco():
 
 
 def dm_control():
-    goals = {"cartpole-swingup": 848, "pendulum-swingup": 649, "reacher-easy": 711}
+    goals = {"cartpole-swingup": 848, "pendulum-swingup": 649}
     return _rounds([(f"dm_control/{name}-v0", 12_500, 5, goal) for name, goal in goals.items()])
+
+
+def reacher():
+    return _rounds([("dm_control/reacher-easy-v0", 12_500, 5, 711)])

@@ -6,7 +6,7 @@ import numpy as np
 import peers
 import tasks
 from matplotlib.figure import Figure
-from seeds import each, fresh
+from seeds import fresh
 
 import neuralq as nq
 
@@ -90,17 +90,14 @@ def pendulum():
     _draw(mine, theirs)
 
 
-def _sac(task, samples, seed):
-    return list(peers.sac(task, samples, seed, samples))[-1][1:]
-
-
 def sac():
-    """Stable-Baselines3 on the tasks that neuralq learns in rounds, with many times the samples."""
+    """SBX on the tasks that neuralq learns in rounds, with as many samples and with ten times as many."""
     yield "| Task | Samples | Seeds | Median return | Worst | Median seconds |\n|---|---|---|---|---|---|"
-    cases = [("Pendulum-v1", 6000), ("cart-pole", 12_000), ("cart-pole", 30_000), ("quadrotor", 30_000)]
-    for task, samples in [*cases, ("InvertedPendulum-v5", 50_000)]:
-        seconds, scores = np.transpose(each(_sac, [task], [samples], seeds=fresh(4))[0])
-        yield f"| {task} | {samples:,} | 4 | {np.median(scores):.4g} | {scores.min():.4g} | {np.median(seconds):.0f} |"
+    for task in ("cart-pole", "quadrotor", "InvertedPendulum-v5"):
+        curves = np.array([list(peers.sbx(seed, task, 20_480, 2048)) for seed in SEEDS[:4]])
+        for samples, seconds, scores in curves.transpose(1, 2, 0)[[0, -1]]:
+            figures = f"{np.median(scores):.4g} | {scores.min():.4g} | {np.median(seconds):.0f}"
+            yield f"| {task} | {samples[0]:,.0f} | {len(scores)} | {figures} |"
 
 
 def _draw(mine, theirs):

@@ -1,5 +1,6 @@
 """The train command."""
 
+import io
 import itertools
 import os
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import typer
+from matplotlib.image import imsave
 
 from neuralq.cli import build, report
 from neuralq.cli.config import Config
@@ -19,6 +21,7 @@ from neuralq.control.steps import step_responses
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
+from neuralq.files import write_atomically
 from neuralq.pipeline.campaign import Rounds
 from neuralq.pipeline.candidates import MakeQ
 from neuralq.pipeline.fit import Entry, fit_each
@@ -30,10 +33,10 @@ from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.runs.checkpoint import save
-from neuralq.runs.figures import plot, plot_steps
+from neuralq.runs.figures import plot_steps
 from neuralq.runs.monitors import ProgressBar, TensorBoard
 from neuralq.solvers.choice import Method
-from neuralq.solvers.progress import Callback, Progress, State
+from neuralq.solvers.progress import Callback, State
 
 _RANK_TIMEOUT = timedelta(minutes=10)
 
@@ -60,7 +63,7 @@ def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> 
                 for each in folders
             ]
             callbacks = [[board] for board in checkpoints.boards]
-            callbacks[-1] += [bar := ProgressBar(), job.remember_data, checkpoints]
+            callbacks[-1] += [bar := ProgressBar(), checkpoints]
             for close in (bar.close, *(board.close for board in checkpoints.boards)):
                 cleanup.callback(close)
         try:
@@ -71,9 +74,9 @@ def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> 
                 cleanup.close()
                 folder.abandon()
             raise
-    summaries = [
-        _write(result, each, job) if writes else result.summary() for result, each in zip(results, folders, strict=True)
-    ]
+    summaries = [result.summary() for result in results]
+    if writes:
+        summaries = [_write(*each, job) for each in zip(results, folders, checkpoints.boards, strict=True)]
     if writes and config.sweep and results[0].surrogate is not None:
         save(results[0].surrogate, folder.surrogate)
     summary = _sweep_summary(summaries, folders) if config.sweep else summaries[0]
@@ -98,9 +101,6 @@ class _Job:
             self.data = build.log(config)
         elif isinstance(self.source, Plant) and not config.in_rounds:
             self.data = build.recording(config, self.source, self.problems[0], device)
-
-    def remember_data(self, progress: Progress) -> None:
-        self.data = progress.data
 
     def learn(self, callbacks: list[list[Callback]], state: State | None) -> list[Result]:
         if self.data is None:
@@ -144,7 +144,7 @@ class _Job:
         )
 
 
-def _write(result: Result, folder: RunFolder, job: _Job) -> dict[str, Any]:
+def _write(result: Result, folder: RunFolder, board: TensorBoard, job: _Job) -> dict[str, Any]:
     """The summary comes last: its presence marks a finished run."""
     summary, alone = result.summary(), not job.config.sweep
     if not result.reasons:
@@ -160,8 +160,9 @@ def _write(result: Result, folder: RunFolder, job: _Job) -> dict[str, Any]:
         if not result.reasons and result.surrogate is not None:
             steps = step_responses(result.q, job.plant or result.surrogate)
             save_figure(plot_steps(steps, result.q), folder.path / "steps.png")
-    elif job.data and result.bellman_error is not None:
-        save_figure(plot(result.q, job.data), folder.path / "value_and_policy.png")
+    elif board.picture is not None and result.bellman_error is not None:
+        imsave(image := io.BytesIO(), board.picture, format="png")
+        write_atomically(folder.path / "value_and_policy.png", image.getvalue())
     if job.plant and not result.reasons:
         summary |= compare_with_idling(result.q, job.plant, folder.path / "closed_loop.png")
     return summary

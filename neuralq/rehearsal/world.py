@@ -22,6 +22,7 @@ _PACE = 5.5  # steps in which the state should move by half its spread
 _DISAGREEMENT = 0.3  # of the usual motion: where siblings part by so much, the charge is the cost's usual variation
 _BEYOND = 0.25  # of the data's range: so is it this far outside them
 _CLEAR, _STILL = 4, 1e-3  # standard errors, and a share of the usual motion, beyond which a drift is real
+_DEAR = 4  # times the change of input that costs as much as the state's usual variation
 _FLAT = 0.01  # of the cost's usual variation
 _JITTER = 0.25  # of each signal's spread
 _NEAR_GOAL, _AS_LOGGED = 0.3, 0.25  # shares of the starts
@@ -87,9 +88,10 @@ class World:
 
     @cached_property
     def input_scale(self) -> Tensor:
-        """Of the changes that are tried in the input."""
-        low, high = self.input_range
-        return (high - low) * gentleness(self.model.pace)
+        """Of the changes that are tried in the input. Ones that cost far more than the state would hide its part."""
+        (low, high), domain = self.input_range, self.domain
+        dear = domain.inputs.scale * (2 * self.learner.cost_scale / domain.cost.curvature.diagonal()).sqrt()
+        return ((high - low) * gentleness(self.model.pace)).fmin(_DEAR * dear)
 
     def seen(self, x: Tensor) -> Tensor:
         """The state of a Q-function."""

@@ -6,8 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import rich.progress
-import torch
 from rich.console import Console
 
 from neuralq.checks.figures import held_out_error
@@ -56,6 +56,7 @@ class TensorBoard:
         self.folder, self.plant, self.last_step = folder, plant, last_step
         self._writer: SummaryWriter | None = None
         self._last = ("", -1.0)
+        self.picture: np.ndarray | None = None  # the last of `value_and_policy`
 
     @property
     def writer(self) -> "SummaryWriter":
@@ -75,7 +76,7 @@ class TensorBoard:
         if progress.q.is_finite() and progress.data and due(50 if isinstance(progress.q, LinearQ) else 20):
             q = progress.q
             scalars |= _weights(q) | {"bellman/held_out": held_out_error(q, progress.data)}
-            if self.plant and due(5):
+            if self.plant and due(5) and (progress.state or progress.result):  # it would outlast a quick solver
                 scalars["closed_loop/cost"] = _closed_loop_cost(q, self.plant)
             if progress.result or (due(2) and progress.done >= 0.5 and progress.state):
                 self._draw(q, progress.data, progress.step)
@@ -104,8 +105,8 @@ class TensorBoard:
         from neuralq.runs.figures import plot
 
         pixels, size = FigureCanvasAgg(plot(q, data)).print_to_buffer()
-        image = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).reshape(size[1], size[0], 4)
-        self.writer.add_image("value_and_policy", image[..., :3], step, dataformats="HWC")
+        self.picture = np.frombuffer(pixels, np.uint8).reshape(size[1], size[0], 4)[..., :3]
+        self.writer.add_image("value_and_policy", self.picture, step, dataformats="HWC")
 
     def _conclude(self, progress: Progress) -> None:
         from torch.utils.tensorboard.summary import hparams
