@@ -58,10 +58,10 @@ class InputSet(nn.Module):
             return (self._distances(u).argmin(-1, keepdim=True) == others).to(u.dtype)
         return (u - self.centre) / self.scale
 
-    def decode(self, v: Tensor) -> Tensor:
+    def decode(self, v: Tensor, limited: bool = True) -> Tensor:
         u = torch.addcmul(self.centre, v, self.scale)
         # Rounding in the scaling must not carry an input past its limit.
-        return u.clamp(self.lower, self.upper) if self.limited else u
+        return u.clamp(self.lower, self.upper) if limited and self.limited else u
 
     def _distances(self, u: Tensor) -> Tensor:
         return ((u[..., None, :] - self.choices) / (self.upper - self.lower)).abs().sum(-1)

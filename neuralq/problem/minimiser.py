@@ -32,8 +32,7 @@ class BoxDependence:
         return box_qp.quadratic(self.slope, self.curvature, self.inputs.encode(u))
 
     def policy(self, limited: bool = True) -> Tensor:
-        v = self._minimiser(self.slope, self.curvature, limited)
-        return self.inputs.decode(v) if limited else self.inputs.centre + self.inputs.scale * v
+        return self.inputs.decode(self._minimiser(self.slope, self.curvature, limited), limited)
 
     def least(self, limited: bool = True) -> tuple[Tensor, Tensor]:
         """The minimum, and the encoded minimiser. By the envelope theorem the latter needs no gradient."""

@@ -18,6 +18,9 @@ NODES = 161  # along each coordinate
 class Table(QFunction):
     """J, F and S at the nodes of a grid, and bilinear between them. Beyond the grid they are those at its edge.
 
+    For an input that takes any value, H's free minimiser and its whole curvature take the place of F and S. The policy
+    then needs one number a node, which lets it fit a microcontroller.
+
     Where one more swing is needed, J has a cliff. A smooth basis rings there, and its policy makes for the dips.
 
     Attributes:
@@ -61,9 +64,16 @@ class Table(QFunction):
     def dependence(self, x: Tensor) -> Dependence:
         return self.parts(x)[1]
 
+    def action(self, x: Tensor, limited: bool = True) -> Tensor:
+        inputs = self.domain.inputs
+        return super().action(x, limited) if inputs.finite else inputs.decode(self._heads(x)[..., 1:2], limited)
+
     def parts(self, x: Tensor) -> tuple[Tensor, Dependence]:
-        value, F, S = self._heads(x).split_with_sizes(self.sizes, -1)
-        return value[..., 0], self.domain.dependence(x, F, S[..., None] if self.sizes[2] else None, convex=True)
+        domain, (value, F, S) = self.domain, self._heads(x).split_with_sizes(self.sizes, -1)
+        if not domain.inputs.finite:
+            slope, curvature = domain.cost.input_terms(x, domain.inputs)
+            F, S = -S * F - slope, S - curvature[..., 0]
+        return value[..., 0], domain.dependence(x, F, S[..., None] if self.sizes[2] else None, convex=True)
 
     def describe(self) -> dict[str, Any]:
         return {"name": "Table", "nodes": self.nodes, "pairs": self.circles.pairs, "others": self.circles.others}

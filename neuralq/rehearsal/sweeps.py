@@ -19,6 +19,7 @@ from neuralq.threads import threads_for
 _MARGIN = 0.1  # of the data's range
 _PANELS, _FINER = 2, 4  # the surrogate is asked at the ends and middles of panels of inputs, and interpolated between
 _SPAN = 4  # levels to each side of the parabola that gives F and S
+_FAR = 8  # ranges of the input: a minimiser beyond this would only cost precision
 _EVALUATIONS = 12  # sweeps under one policy
 _IMPROVEMENTS = 60
 _SETTLED = 1e-4  # of J's range
@@ -134,14 +135,14 @@ def _look_up(value: Tensor, places: Tensor) -> Tensor:
 
 
 def _input_terms(table: Table, x: Tensor, inputs: Tensor, totals: Tensor) -> Tensor:
-    """F and S at each node, from H at each level of the input."""
+    """A table's heads after J at each node, from H at each level of the input."""
     domain, v = table.domain, table.domain.inputs.encode(inputs)
     if domain.inputs.finite:
         columns = torch.cat([torch.ones_like(v[:, :1]), v, *[v.square() / 2] * domain.learns_curvature], 1)
         return ((totals.double() - domain.cost(x[:, None], inputs)) @ torch.linalg.pinv(columns).T)[:, 1:]
     middle = totals.argmin(1, keepdim=True).clamp(_SPAN, len(v) - 1 - _SPAN)
     below, at, above = (totals.gather(1, middle + shift).double() for shift in (-_SPAN, 0, _SPAN))
-    (slope, curvature), span = domain.cost.input_terms(x, domain.inputs), v[_SPAN] - v[0]
+    curvature, span = domain.cost.input_terms(x, domain.inputs)[1], v[_SPAN] - v[0]
     least = curvature[..., 0].clamp(min=1e-6 * domain.cost_scale)
     bend, tilt, there = (
         ((above + below - 2 * at) / span**2).maximum(least),
@@ -151,4 +152,4 @@ def _input_terms(table: Table, x: Tensor, inputs: Tensor, totals: Tensor) -> Ten
     # Where the limits are far wider than the log, the policy must not go on to inputs that were never rehearsed.
     for edge, is_limit in [(v[0], inputs[0] <= domain.inputs.lower), (v[-1], inputs[-1] >= domain.inputs.upper)]:
         bend = bend if is_limit else bend.maximum(tilt / (there - edge))
-    return torch.cat([tilt - bend * there - slope, bend - curvature[..., 0]], 1)
+    return torch.cat([there - (tilt / bend).clamp(*(sign * _FAR * (v[-1] - v[0]) for sign in (-1, 1))), bend], 1)
