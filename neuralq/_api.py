@@ -1,10 +1,12 @@
 """The public names."""
 
-from neuralq.control.export import export_onnx, to_control
 from neuralq.control.trials import evaluate
 from neuralq.data.readers.logs import read_log
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
+from neuralq.exports.c import export_c
+from neuralq.exports.onnx import export_onnx
+from neuralq.exports.python_control import to_control
 from neuralq.losses.filter import ResolventFilter
 from neuralq.losses.objectives import BellmanLoss, GalerkinLoss
 from neuralq.losses.programs import BellGalerkinLoss, BellLPLoss
@@ -65,6 +67,7 @@ __all__ = [
     "WindowDataset",
     "assess",
     "evaluate",
+    "export_c",
     "export_onnx",
     "fit",
     "fit_in_rounds",

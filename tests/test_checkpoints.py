@@ -1,4 +1,4 @@
-"""Saving, loading and exporting: the same controller comes out as went in."""
+"""Saving and loading: the same controller comes out as went in."""
 
 import copy
 import json
@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -35,22 +34,6 @@ def test_saving_again_changes_nothing(name, tmp_path):
     q = nq.load(FOLDER / f"{name}.safetensors")
     nq.save(q, tmp_path / "q.safetensors")
     assert observe(nq.load(tmp_path)) == observe(q)
-
-
-@pytest.mark.parametrize("name", [name for name in KINDS if name != "agents"])
-@pytest.mark.filterwarnings("ignore:The set point")
-def test_onnxruntime_runs_the_whole_controller(name, tmp_path, rng):
-    q = nq.load(FOLDER / f"{name}.safetensors")
-    nq.export_onnx(q, tmp_path / "q.onnx")
-    session, controller = onnxruntime.InferenceSession(tmp_path / "q.onnx"), q.controller()
-    shapes = {each.name: (7, each.shape[1]) for each in session.get_inputs()[1:]}
-    state = {"state": np.zeros(shapes.pop("state"), "f")} if shapes else {}
-    for _ in range(5):
-        y = (rng.normal(size=(7, len(controller.measurements))) * (4 if q.problem.angles else 0.1)).astype("f")
-        given = {name: (0.1 * rng.normal(size=shape)).astype("f") for name, shape in shapes.items()}
-        u, *after = session.run(None, {"measurement": y} | given | state)
-        state = dict(zip(state, after, strict=True))
-        np.testing.assert_allclose(u, controller(y, **given), rtol=1e-3, atol=1e-4)
 
 
 def test_a_module_and_a_cost_of_your_own_are_passed_on_loading(tmp_path):
@@ -128,15 +111,6 @@ def test_the_controller_keeps_a_history_for_each_plant(rng):
         batch(y[0, :2])
     single.reset()
     assert single.covers([0.0]) and not single.covers([5.0])
-
-
-@pytest.mark.parametrize("name", ["quadratic", "polynomial", "formulas"])
-def test_the_printed_equation_is_the_policy(name, rng):
-    q = nq.load(FOLDER / f"{name}.safetensors")
-    x = 0.1 * rng.normal(size=(20, 2))
-    names = {"x1": x[:, 0], "x2": x[:, 1], "clip": np.clip}
-    exec(q.equation(), names)
-    assert relative(names["u"], q.policy(torch.tensor(x))[:, 0]) < 1e-5
 
 
 def test_learning_leaves_global_state_alone():

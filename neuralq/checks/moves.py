@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from neuralq.checks.check import Check, Finding, worst_of
 from neuralq.checks.loop import check_agreement, check_robustness, check_runs, worst_margins
 from neuralq.checks.scenarios import Scenarios
 from neuralq.control.feedback import Feedback
+from neuralq.control.linearising import law_at_rest
 from neuralq.data.recording import Recording
 from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.qfunctions.quadratics import Quadratics
-from neuralq.surrogates.linear import LinearLaw, secants
+from neuralq.surrogates.linear import LinearLaw
 from neuralq.surrogates.robustness import Integrating, Robustness, largest_gain
 from neuralq.tracking.design import TrackerDesigner
 from neuralq.tracking.increments import Increments
@@ -93,28 +93,12 @@ class MoveChecks:
         return self._scenarios.run(Feedback(self._designed).hurried(), float(self._designed.domain.frequency) / 2).cost
 
     def _law_near(self, feedback: Feedback, point: Point) -> LinearLaw:
-        """At rest on the set points. Each nudge is small beside what the Q-function sees, and beside the reach."""
-        domain, n, m = feedback.q.domain, self.designer.n, self.designer.m
-        assert isinstance(domain, MoveDomain)
-        y, u, upsets = point.level.tensor_split([n, n + m])
-        given = torch.cat([y[domain.memory.tracked], upsets])
-
-        def reading(y: Tensor) -> Tensor:
-            return torch.cat([y, given.expand(len(y), -1)], 1).to(domain.low)
-
-        def seen(points: Tensor) -> Tensor:
-            return domain.scaling(feedback.state(reading(points[:, :n]), points[:, n:].to(domain.low))).double()
-
-        def step(y: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-            u, kept = feedback.forward(reading(y), kept.to(domain.low), limited=False)
-            return u.double(), kept.double()
-
-        kept = feedback.at_rest(reading(y[None]), u[None].to(domain.low))[0].double()
-        spreads = torch.cat([self.designer.y, self.designer.y[domain.memory.tracked], self.designer.d])
-        most = 1e-3 * torch.cat([self.designer.y, domain.memory.at_rest(spreads, self.designer.u, y < 0)])
-        most = torch.where(most > 0, most, 1e-6)
-        nudges = (0.05 / secants(seen, torch.cat([y, kept]), most / 100).norm(dim=0)).minimum(most)
-        return LinearLaw.near(step, y, kept, nudges)
+        """From the measurements, at rest on the set points."""
+        designer, like = self.designer, feedback.q.domain.low
+        y, u, upsets = point.level.tensor_split([designer.n, designer.n + designer.m])
+        reading = torch.cat([y, y[designer.tracked], upsets])
+        law = law_at_rest(feedback, reading, feedback.at_rest(reading.to(like), u.to(like)).double())
+        return replace(law, B=law.B[:, : designer.n], D=law.D[:, : designer.n])
 
     def _effect(self, q: QFunction) -> float:
         """The plant's response at the loop's bandwidth, over the one that it was designed for."""

@@ -98,18 +98,35 @@ def evaluate(
 
 
 @app.command()
-def export(run: Run, onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")]) -> None:
-    """Write the whole controller as ONNX: physical measurements in, physical inputs out."""
+def export(
+    run: Run,
+    onnx: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as ONNX.")] = None,
+    c: Annotated[Path | None, typer.Option("--c", metavar="DIR", help="Write it as C99, with test vectors.")] = None,
+    double: Annotated[bool, typer.Option("--double", help="C in double precision.")] = False,
+    applied: Annotated[bool, typer.Option("--applied", help="ONNX takes the input that reached the plant.")] = False,
+    flags: Annotated[bool, typer.Option("--flags", help="ONNX returns the flags, as C does.")] = False,
+) -> None:
+    """Write the whole controller as C or ONNX: physical measurements in, physical inputs out."""
     with _plain_errors():
-        if onnx.exists() and onnx.suffix != ".onnx":
+        if not (onnx or c) or (double and not c) or ((applied or flags) and not onnx):
+            raise InputError(
+                "Give --c DIR, which may take --double; or --onnx FILE, with any of --applied and --flags."
+            )
+        if onnx and onnx.exists() and onnx.suffix != ".onnx":
             raise InputError(f"{onnx} exists and is no ONNX file. Give a name that ends in .onnx.")
-        from neuralq.control.export import export_onnx
-        from neuralq.runs.checkpoint import load
+        with _importing():
+            from neuralq.exports.c import export_c
+            from neuralq.exports.onnx import export_onnx
+            from neuralq.runs.checkpoint import load
 
-        export_onnx(q := load(run), onnx)
-        signals = q.domain.signals
+        q = load(run)
+        if onnx:
+            export_onnx(q, onnx, applied=applied, flags=flags)
+        if c and export_c(q, c, double=double) and not double:
+            typer.echo("Single precision is not accurate enough for this controller, so it works in double inside.")
+        signals, written = q.domain.signals, " and ".join(str(each) for each in (onnx, c) if each)
         names = [*signals.states, *(f"setpoint({name})" for name in q.problem.track), *signals.disturbances]
-        typer.echo(f"Wrote {onnx}. Call it every {q.domain.period:g} with {', '.join(names)}.")
+        typer.echo(f"Wrote {written}. Call it every {q.domain.period:g} with {', '.join(names)}.")
 
 
 @app.command()

@@ -48,7 +48,8 @@ def _figures(result: Result) -> list[tuple[str, str]]:
         and not q.domain.agents
         and not isinstance(q.domain, MoveDomain)
     ):
-        rows += (("policy", line) for line in q.equation(4).splitlines() if len(line) < 160)
+        lines = q.equation(4).splitlines()
+        rows += [("policy", line) for line in lines] * (len(lines) <= 8 and max(map(len, lines)) < 160)
     if result.gain is not None and result.gain.size <= 24:
         margins = 0 * result.gain if result.gain_interval is None else np.diff(result.gain_interval, axis=0)[0] / 2
         for gains, halves in zip(*(each.reshape(-1, len(q.names)) for each in (result.gain, margins)), strict=True):

@@ -1,6 +1,6 @@
 """A memory of recent outputs and inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -43,6 +43,18 @@ class History(Memory):
             *outputs,
             *(f"{name}[-{i + 1}]" for names, lags in earlier for i in range(lags) for name in names),
         ]
+
+    def written(
+        self, outputs: Sequence[str], inputs: Sequence[str], angles: Mapping[str, str], digits: int
+    ) -> tuple[list[str], list[str]]:
+        def earlier(name: str, lag: int) -> str:
+            rows = [f"{name}[-{lag * self.spacing + 1 + i}]" for i in range(self.spacing)]
+            rows = [f"({angles[name]} + wrap({each} - {name}))" for each in rows] if name in angles else rows
+            return f"(({' + '.join(rows)})/{self.spacing})" if self.spacing > 1 else rows[0]
+
+        blocks = [(outputs, self.outputs), (inputs, self.inputs)]
+        past = [earlier(name, lag) for names, lags in blocks for lag in range(lags) for name in names]
+        return [*(angles.get(name, name) for name in outputs), *past], []
 
     def state(self, y: Tensor, kept: Tensor, is_angle: Tensor) -> Tensor:
         if not self.depth:

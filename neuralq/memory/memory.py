@@ -1,6 +1,6 @@
 """What stands in for the state where only outputs are measured."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +29,15 @@ class Memory:
         raise NotImplementedError
 
     def names(self, outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:
+        raise NotImplementedError
+
+    def written(
+        self, outputs: Sequence[str], inputs: Sequence[str], angles: Mapping[str, str], digits: int
+    ) -> tuple[list[str], list[str]]:
+        """x as expressions in this row's signals and earlier ones, and lines that define any further names.
+
+        `angles` gives each angle's own expression.
+        """
         raise NotImplementedError
 
     def state(self, y: Tensor, kept: Tensor, is_angle: Tensor) -> Tensor:

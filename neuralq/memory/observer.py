@@ -1,6 +1,6 @@
 """A memory that is a recurrent filter of outputs and inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from neuralq.data.recursion import recur
 from neuralq.data.rows import Rows
 from neuralq.memory.memory import Memory
 from neuralq.problem.formula import wrap
+from neuralq.writing import written_departure, written_sum
 
 
 class Observer(Memory, nn.Module):
@@ -47,6 +48,21 @@ class Observer(Memory, nn.Module):
 
     def names(self, outputs: Sequence[str], inputs: Sequence[str]) -> list[str]:
         return [*outputs, *(f"memory[{i}]" for i in range(self.order))]
+
+    def written(
+        self, outputs: Sequence[str], inputs: Sequence[str], angles: Mapping[str, str], digits: int
+    ) -> tuple[list[str], list[str]]:
+        own, levels = (
+            [f"memory{i}" for i in range(self.order)],
+            zip([*outputs, *inputs], self.origin.tolist(), strict=True),
+        )
+        seen = {name: written_departure(f"{name}[-1]", level) for name, level in levels}
+        terms = [f"{name}[-1]" for name in own] + [
+            f"wrap({each})" if name in angles else each for name, each in seen.items()
+        ]
+        columns = torch.cat([self.transition, self.intake]).T.tolist()
+        lines = [f"{name} = {written_sum(each, terms, digits)}" for name, each in zip(own, columns, strict=True)]
+        return [*(angles.get(name, name) for name in outputs), *own], lines
 
     def state(self, y: Tensor, kept: Tensor, is_angle: Tensor) -> Tensor:
         seen, z = kept[..., : -self.order], kept[..., -self.order :]

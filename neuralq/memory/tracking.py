@@ -1,7 +1,7 @@
 """The memory of a controller that follows set points and chooses its input's change."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from neuralq.data.recursion import recur
 from neuralq.data.rows import Rows
 from neuralq.memory.memory import Memory
 from neuralq.problem.formula import wrap
+from neuralq.writing import written_sum
 
 _SHORTEST = 40  # rows with one relabelled set point
 
@@ -93,6 +94,34 @@ class Tracking(Memory, nn.Module):
         remembered = [*(f"{name}[-1]" for name in inputs), *(f"memory[{i}]" for i in range(self.order))]
         trend = [name for word in ("step", "speed", "bend") for name in each(word)]
         return [*outputs, *each("setpoint"), *self.disturbances, *remembered, *trend, *each("aim")]
+
+    def written(
+        self, outputs: Sequence[str], inputs: Sequence[str], angles: Mapping[str, str], digits: int
+    ) -> tuple[list[str], list[str]]:
+        """With no angles, and no limits on the set points."""
+        own, tracked = [f"memory{i}" for i in range(self.order)], [outputs[i] for i in self.tracked]
+
+        def each(*words: str) -> list[str]:
+            return [f"{name}_{word}" for word in words for name in tracked]
+
+        def lasting(name: str) -> str:
+            return f"clip({name}, 2*min({name}[-1], 0), 2*max({name}[-1], 0))"
+
+        reading = [*outputs, *each("setpoint"), *self.disturbances]
+        terms = [f"{name}[-1]" for name in own] + [f"({name} - {name}[-1])" for name in reading]
+        terms += [f"({name}[-1] - {name}[-2])" for name in inputs]
+        columns = torch.cat([self.transition, self.intake]).T.tolist()
+        lines = [f"{name} = {written_sum(column, terms, digits)}" for name, column in zip(own, columns, strict=True)]
+        for y in tracked:
+            lines += [f"{y}_step = {y}_setpoint - {y}_setpoint[-1]", f"{y}_speed = {lasting(f'{y}_step')}"]
+            lines += [f"{y}_bend = {y}_speed - {y}_speed[-1]", f"{y}_curve = {lasting(f'{y}_bend')}"]
+        for y, lead, denoising, reach in zip(tracked, self.lead.T, self.denoising.T, self.reach.tolist(), strict=True):
+            aim = f"{y}_aim = {y}_setpoint + ({written_sum(lead.tolist(), each('speed', 'curve'), digits)})"
+            if reach < math.inf:
+                lines.append(f"{y}_error = {y}_setpoint - {y} - ({written_sum(denoising.tolist(), own, digits)})")
+                aim += f" - {y}_error*(1 - sqrt(1/max(abs({y}_error)/{reach:.{digits}g}, 1)))**2"
+            lines.append(aim)
+        return [*reading, *(f"{name}[-1]" for name in inputs), *own, *each("step", "speed", "bend", "aim")], lines
 
     def state(self, y: Tensor, kept: Tensor, is_angle: Tensor) -> Tensor:
         n, m, p, reading = self.n, self.m, len(self.tracked), self._turned(y, is_angle)

@@ -123,6 +123,15 @@ class QFunction(nn.Module):
         """K and the offset in u = -Kx + offset, before any limits; None if the policy is not linear."""
         return None
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether the policy is, before any limits."""
+        return self.gain() is not None
+
+    def equation(self, digits: int = 8) -> str:
+        """The controller as lines of arithmetic in the recording's names, to be worked out in order at each row."""
+        raise InputError("This controller has no short equation. Export it as C, with nq.export_c or --c.")
+
     def own_module(self) -> nn.Module | None:
         """The part that a checkpoint holds the weights of, but not the code."""
         return None

@@ -17,6 +17,7 @@ from neuralq.problem.formula import Formula
 from neuralq.qfunctions.domain import Domain
 from neuralq.qfunctions.own_module import call_own
 from neuralq.surrogates.riccati import quadratic_form
+from neuralq.writing import written_departure
 
 _MOST_WHITENED = 600
 _MANY = 60  # features of a quadratic, beyond which its matrix is the quicker way to its value
@@ -92,7 +93,7 @@ class Basis(nn.Module):
     def written(self, x: Tensor, domain: Domain, part: slice) -> tuple[list[str], Tensor, str]:
         """Names for the terms in a part of the features, a constant first; their values at x; and any footnote."""
         columns = nn.functional.pad(self(x, domain)[:, max(1, part.start) : part.stop], (1, 0), value=1)
-        return ["", *(f"phi[{i}]" for i in range(1, columns.shape[-1]))], columns, "(phi is q.features(x).)"
+        return ["", *(f"phi[{i}]" for i in range(1, columns.shape[-1]))], columns, "# phi is q.features(x)."
 
     def own_module(self) -> nn.Module | None:
         """The part that a checkpoint holds the weights of, but not the code."""
@@ -201,10 +202,12 @@ class Polynomial(Basis):
         return forms[first, second] * (1 + (first != second))[:, None]
 
     def written(self, x: Tensor, domain: Domain, part: slice) -> tuple[list[str], Tensor, str]:
-        labels = list(domain.names)
-        for i in domain.scaling.angles.tolist():
-            goal = float(domain.cost.goal[i])
-            labels[i] = f"wrap({labels[i]})" if abs(goal) < 1e-6 else f"({goal:.8g} + wrap({labels[i]} - {goal:.8g}))"
+        # Rounded weights on a signal that is large beside its changes would lose them.
+        levels = [
+            float(f"{mean:.8g}") * (abs(mean) > 30 * size)
+            for mean, size in zip(domain.scaling.centre.tolist(), x.std(0).tolist(), strict=True)
+        ]
+        labels, x = list(map(written_departure, domain.written(1)[0], levels)), x - x.new_tensor(levels)
         degrees = (itertools.combinations_with_replacement(range(len(labels)), k) for k in range(self.degree))
         monomials = list(itertools.chain.from_iterable(degrees))
         names = [

@@ -25,6 +25,7 @@ from neuralq.problem.minimiser import BoxDependence, Dependence, FiniteDependenc
 from neuralq.problem.problem import Problem
 from neuralq.surrogates.design import Designer
 from neuralq.surrogates.identify import identify
+from neuralq.writing import written_departure
 
 _LANDMARKS = 256
 
@@ -159,6 +160,20 @@ class Domain(nn.Module):
         """How far the input that was applied may lie from the one asked for, and still be taken for it."""
         return torch.zeros_like(self.inputs.scale)
 
+    def written(self, digits: int) -> tuple[list[str], list[str]]:
+        """As `Memory.written`, with each angle taken within π of its goal."""
+        goals = zip(self.signals.states, self.cost.goal.tolist(), strict=False)
+        angles = {
+            name: f"wrap({name})" if abs(goal) < 1e-6 else f"({goal:.8g} + wrap{written_departure(name, goal)})"
+            for name, goal in goals
+            if name in self.problem.angles
+        }
+        return self.memory.written(self.signals.states, self.signals.inputs, angles, digits)
+
+    def ranges(self) -> tuple[Tensor, Tensor]:
+        """About how widely each entry of a reading varied in the log, and each input."""
+        return self.high - self.low, 4 * self.inputs.scale
+
     def policy(self, dependence: Callable[[Tensor], Dependence], x: Tensor, limited: bool = True) -> Tensor:
         return dependence(x).policy(limited)
 
@@ -221,7 +236,10 @@ class Domain(nn.Module):
 
     def covers(self, x: Tensor) -> Tensor:
         """Whether the data reached these states: within their range, and near some of them."""
-        return self.in_range(x[..., : len(self.low)]) & (self._landmark_distance(x) <= self.cover)
+        return self.spans(x) & (self._landmark_distance(x) <= self.cover)
+
+    def spans(self, x: Tensor) -> Tensor:
+        return self.in_range(x[..., : len(self.low)])
 
     def in_range(self, y: Tensor) -> Tensor:
         measured, margin = self.cost.near_goal(y), 0.02 * (self.high - self.low)
@@ -314,7 +332,8 @@ class Domain(nn.Module):
 
     def _landmark_distance(self, x: Tensor) -> Tensor:
         z = self.scaling(x)
-        return torch.cdist(z.reshape(-1, z.shape[-1]), self.landmarks).amin(-1).reshape(z.shape[:-1])
+        nearest = nn.functional.linear(-2 * z, self.landmarks, self.landmarks.square().sum(-1)).amin(-1)
+        return (nearest + z.square().sum(-1)).clamp(min=0).sqrt()
 
     @staticmethod
     def _sample(signal: Tensor) -> Tensor:

@@ -252,12 +252,13 @@ class LinearQ(QFunction):
         return K, u[..., 0, :] + K @ origin
 
     def equation(self, digits: int = 8) -> str:
-        """The policy as an equation in the recording's names."""
         from neuralq.qfunctions.equation import policy_equation
 
         if self.domain.agents:
             raise InputError("Each agent has its own policy. Read q.gain() instead.")
-        return policy_equation(self, digits)
+        return (
+            super().equation() if self.domain.actions != self.domain.signals.inputs else policy_equation(self, digits)
+        )
 
     def own_module(self) -> nn.Module | None:
         return self.basis.own_module()

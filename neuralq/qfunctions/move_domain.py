@@ -138,6 +138,10 @@ class MoveDomain(Domain):
         """A move that the actuator rounds away must add up. Under a rate, each counts from what was applied."""
         return _PLAY * self.cost.spread[self.memory.n :] * self.box[2].isinf()
 
+    def ranges(self) -> tuple[Tensor, Tensor]:
+        y = self.high - self.low
+        return torch.cat([y, y[self.memory.tracked], 4 * self.disturbance_spread]), 4 * self.cost.spread[len(y) :]
+
     def policy(self, dependence: Callable[[Tensor], Dependence], x: Tensor, limited: bool = True) -> Tensor:
         """H's slope counts from its own at rest on the set points, so that no error of learning leaves an offset.
 
@@ -177,11 +181,13 @@ class MoveDomain(Domain):
         return held.clamp(self.box[0], self.box[1])
 
     def covers(self, x: Tensor) -> Tensor:
+        return self.spans(x)
+
+    def spans(self, x: Tensor) -> Tensor:
         """Whether the measurements and the set points lie in the log's range."""
         n, tracked = self.memory.n, self.memory.tracked
-        y = x[..., :n]
-        wanted = y.index_copy(-1, torch.tensor(tracked, dtype=torch.long), x[..., n : n + len(tracked)])
-        return self.in_range(y) & self.in_range(wanted)
+        wanted = [n + tracked.index(i) if i in tracked else i for i in range(n)]
+        return self.in_range(x[..., :n]) & self.in_range(x[..., wanted])
 
     def require_match(self, data: Recording) -> None:
         self._require_signals(replace(data.signals, hold=True), data.period)

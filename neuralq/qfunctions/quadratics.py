@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from neuralq.problem.minimiser import Dependence
 from neuralq.qfunctions.base import QFunction, Terms
+from neuralq.qfunctions.equation import move_equation
 from neuralq.qfunctions.move_domain import MoveDomain
 from neuralq.tracking.plan import Plan
 
@@ -38,6 +39,10 @@ class Quadratics(QFunction):
     def kind(self) -> str:
         return "scheduled" if len(self.values) > 1 else "quadratic"
 
+    @property
+    def is_linear(self) -> bool:
+        return len(self.values) == 1
+
     def is_finite(self) -> bool:
         return bool(self.slopes.numel() and self.slopes.isfinite().all() and self.values.isfinite().all())
 
@@ -63,6 +68,13 @@ class Quadratics(QFunction):
 
     def features(self, x: Tensor) -> Tensor:
         return self._local(x, self.departures).flatten(-2)
+
+    def equation(self, digits: int = 8) -> str:
+        domain = self.domain
+        if not self.is_linear or domain.memory.turns or len(domain.guards.reach) or len(domain.tiers.table):
+            return super().equation()
+        gains = -torch.linalg.solve(self.curvatures[0], self.slopes[:, 0].T)
+        return move_equation(domain, gains, self.curvatures[0], digits)
 
     def describe(self) -> dict[str, Any]:
         return {"name": "Quadratics"}

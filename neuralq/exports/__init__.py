@@ -1,0 +1,1 @@
+"""The controller for other tools. Each export is derived from the controller's own step."""
