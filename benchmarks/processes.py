@@ -84,9 +84,9 @@ class Lagging(Process):
     def output(self, x):
         return self.C[0] @ x
 
-    def response(self, start=0.0):
-        inverse = np.linalg.inv(CIRCLE[:, None, None] * np.eye(len(self.A)) - self.A)
-        return (self.C @ inverse @ self.B)[:, 0, 0] / CIRCLE**self.delay
+    def response(self, start=0.0, circle=CIRCLE):
+        inverse = np.linalg.inv(circle[:, None, None] * np.eye(len(self.A)) - self.A)
+        return (self.C @ inverse @ self.B)[:, 0, 0] / circle**self.delay
 
     def record(self, seed, pi, rows=3000):
         """Under a sluggish PI, with steps in its set point and added to its output, a drifting load and 2 % noise."""

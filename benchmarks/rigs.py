@@ -3,6 +3,7 @@
 A rig's constants are drawn from its seed, each within 30 % of its usual value. States are `[plants, ·]`.
 """
 
+import copy
 import itertools
 
 import numpy as np
@@ -15,7 +16,7 @@ class Rig:
 
     GOOD, POOR = (), ()
     outputs, inputs, whole = ("y",), ("u",), False
-    delays, substeps, noise, resolution, drift = (0,), 2, 0.0, 1e-12, 0.0
+    delays, substeps, noise, resolution, drift, slack = (0,), 2, 0.0, 1e-12, 0.0, 0.0
 
     def __init__(self, seed):
         self.random = np.random.default_rng([seed, 17])
@@ -53,10 +54,13 @@ class Rig:
                 x = self.advance(x, felt, self.period / self.substeps).clip(-1e6, 1e6)
         return *(np.stack(each) for each in zip(*table, strict=True)), states
 
-    def record(self, kind):
-        self.readings, self.applied, _, self.states = self.run(
-            self.operator(kind), self.rows // (8 if "short" in kind else 1)
-        )
+    def record(self, kind, added=None):
+        """With an excitation that is `added` to the operator's input, for as long as that lasts."""
+        if added is None:
+            added = np.zeros((self.rows // (8 if "short" in kind else 1), 1))
+        self.rows = max(self.rows, len(added))
+        operate = self.operator(kind)
+        self.readings, self.applied, _, self.states = self.run(lambda y, row: operate(y, row) + added[row], len(added))
         names = {"states" if self.whole else "outputs": self.outputs, "inputs": self.inputs}
         return nq.Recording.from_arrays(self.readings[:, 0], self.applied[:, 0], period=self.period, **names)
 
@@ -86,6 +90,16 @@ class Rig:
     def output(self, x):
         return x[:, : len(self.outputs)]
 
+    def linearised(self):
+        """A, B and C at the goal, before the dead time, with no backlash, dead zone or stiction."""
+        smooth, m = copy.copy(self), len(self.inputs)
+        smooth.slack, points = 0.0, 1e-6 * np.eye(1 + self.size + m)[:, 1:]
+        x, u = np.split(points, [self.size], 1)
+        outputs = self.output(x)
+        for _ in range(self.substeps):
+            x = smooth.advance(x, self.rest + u, self.period / self.substeps)
+        return *np.split(1e6 * (x[1:] - x[0]).T, [self.size], 1), 1e6 * (outputs[1 : 1 + self.size] - outputs[0]).T
+
     watched = 1
 
 
@@ -114,13 +128,13 @@ class Drive(Rig):
 
     GOOD, POOR = ("dither",), ("no dither", "short dither")
     period, rows, size, rest, limits = 0.002, 12_000, 4, 0.0, (-4, 4)
-    delays, substeps, resolution, drift = (2,), 4, 2e-4, 0.02
+    delays, substeps, resolution, drift, slack = (2,), 4, 2e-4, 0.02, 3e-4
     cost, discount = "y**2 + 0.002*u**2", 2.0
     trial, knock, knock_rows, bound, ripple = 2500, 1.5, 10, 0.3, 0.02
 
     def advance(self, x, u, h):
         load, motor, load_speed, motor_speed = x.T
-        twist = motor - load - np.clip(motor - load, -3e-4, 3e-4)
+        twist = motor - load - np.clip(motor - load, -self.slack, self.slack)
         torque = 2800 * self.k[1] * twist + 2.5 * (motor_speed - load_speed)
         speeds = x[:, 2:] + h * np.stack(
             [torque / self.k[2] - 0.5 * load_speed, 60 * self.k[3] * u[:, 0] - torque - 12 * motor_speed], 1
@@ -137,13 +151,13 @@ class Tank(Rig):
 
     GOOD, POOR = ("steps",), ("short steps", "one level")
     period, rows, size, rest, limits = 0.5, 24_000, 3, 50.0, (0, 100)
-    delays, substeps, noise, resolution, drift = (6,), 1, 0.003, 0.005, 0.3
+    delays, substeps, noise, resolution, drift, slack = (6,), 1, 0.003, 0.005, 0.3, 0.5
     cost, discount = "(y - 1)**2 + 1e-4*(u - 50)**2", 0.003
     trial, knock, knock_rows, bound, ripple = 5000, 25.0, 40, 0.5, 0.06
 
     def advance(self, x, u, h):
         level, flow, stem = x.T
-        stem = stem.clip(u[:, 0] - 50 - 0.5 * self.k[1], u[:, 0] - 50 + 0.5 * self.k[1])
+        stem = stem.clip(u[:, 0] - 50 - self.slack * self.k[1], u[:, 0] - 50 + self.slack * self.k[1])
         flow = flow + h * (30 ** (stem / 100) - 1 - flow) / (8 * self.k[2])
         return np.stack([level + h * (1 + flow - np.sqrt((1 + level).clip(0))) / (75 * self.k[3]), flow, stem], 1)
 
@@ -186,13 +200,13 @@ class Balancer(Rig):
     GOOD, POOR = ("dither",), ("no dither", "short dither")
     outputs, watched = ("cart", "tilt"), 2
     period, rows, size, rest, limits = 0.005, 12_000, 4, 0.0, (-12, 12)
-    delays, resolution, drift = (1,), np.array([5e-5, 4e-4]), 0.03
+    delays, resolution, drift, slack = (1,), np.array([5e-5, 4e-4]), 0.03, 0.1
     cost, discount = "cart**2 + 3*tilt**2 + 0.005*u**2", 0.3
     trial, knock, knock_rows, bound, ripple = 3000, 3.0, 10, 0.4, 0.06
 
     def advance(self, x, u, h):
         _, tilt, speed, _ = x.T
-        push = self.k[1] * (u[:, 0] - u[:, 0].clip(-0.1, 0.1)) - 2 * speed
+        push = self.k[1] * (u[:, 0] - u[:, 0].clip(-self.slack, self.slack)) - 2 * speed
         speeds = x[:, 2:] + h * np.stack([push, (9.8 * np.sin(tilt) - push * np.cos(tilt)) / (0.4 * self.k[2])], 1)
         return np.concatenate([x[:, :2] + h * speeds, speeds], 1)
 

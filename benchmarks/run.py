@@ -14,6 +14,7 @@ os.environ |= {
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
 }
 
+import deployment  # noqa: E402
 import exact  # noqa: E402
 import losses  # noqa: E402
 import recordings  # noqa: E402
@@ -52,6 +53,9 @@ SLOW_PARTS = {
     "intervals": safety.intervals,
     "uneven": tracking.uneven,
     "tracked": safety.tracked_rigs,
+    "c": deployment.in_c,
+    "margins": deployment.margins,
+    "advice": deployment.advice,
 }
 
 for name in [part for asked in sys.argv[1:] for part in (SLOW_PARTS if asked == "slow" else [asked])] or PARTS:

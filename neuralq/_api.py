@@ -24,6 +24,7 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.qfunctions.bases import RBF, Formulas, Indicators, Polynomial
 from neuralq.qfunctions.linear import LinearQ
 from neuralq.qfunctions.mlp import MLP
+from neuralq.reporting.page import write_report
 from neuralq.runs.checkpoint import load, load_surrogate, save
 from neuralq.runs.monitors import ProgressBar, TensorBoard
 from neuralq.solvers.datasets import WindowDataset, minibatches
@@ -79,4 +80,5 @@ __all__ = [
     "save",
     "simulate",
     "to_control",
+    "write_report",
 ]

@@ -1,5 +1,7 @@
 """Each rule of rejection, on a case that it must catch. Switching a rule off fails its case."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -151,8 +153,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("rule", DATA_CHECKS + LOOP_CHECKS)
-def test_a_rule_catches_its_case(rule):
+def test_a_rule_catches_its_case(rule, tmp_path):
     result = CASES[rule]()
+    page = nq.write_report(result, tmp_path / "report.html")[0].read_text(encoding="utf-8")
+    assert re.search(f'class="failed"><td>{rule}</td><td>\\w', page) and "Rejected." in page
     assert result.verdict == "rejected"
     assert rule in [check["name"] for check in result.checks if check["outcome"] == "failed"]
 

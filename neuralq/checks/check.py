@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from neuralq.checks.evidence import Scene
+
 
 @dataclass(frozen=True)
 class Check:
@@ -46,6 +48,7 @@ class Finding:
     cost: float | None = None
     policy_spread: float | None = None
     supported_gains: Tensor | None = None  # the optimal gain on the surrogate, and then on each sibling
+    scene: Scene | None = None
 
     @property
     def passed(self) -> bool:

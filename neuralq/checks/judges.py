@@ -105,6 +105,11 @@ class Judge:
         return (design.quadratic, design.teacher.origin) if design else None
 
     @property
+    def found(self) -> Identified | None:
+        """The fit on which the loop is heard, if there is one."""
+        return self.identified if isinstance(self.surrogate, Surrogate) else None
+
+    @property
     def objects(self) -> bool:
         return any(check.failed for check in self.checks)
 
@@ -248,6 +253,10 @@ class _BySamples(Judge):
     def world(self) -> World | None:
         world = self.deputy.world if self.domain.problem.discount else None
         return world and replace(world, learner=self.domain, circles=self.stand_in.circles)
+
+    @property
+    def found(self) -> Identified | None:
+        return self.deputy.found
 
     @property
     def linear_law(self) -> tuple[Quadratic, torch.Tensor] | None:

@@ -8,6 +8,7 @@ import torch
 
 from neuralq.checks.agreement import effect_on_value
 from neuralq.checks.check import Check, Finding
+from neuralq.checks.evidence import Scene
 from neuralq.checks.figures import logged_cost
 from neuralq.checks.rollouts import STRAYS, Bench, Runs, Subject
 from neuralq.control.feedback import Feedback
@@ -54,6 +55,8 @@ class LoopChecks:
             if runs.lost and self.designer.soundest and not q.is_quadratic:
                 finding.checks.append(check_runaways(runs.lost, self._reference.lost))
             finding.checks += self._check_cost(q, runs.cost)
+        level = torch.cat([self.designer.x[: model.n], self.designer.u])
+        finding.scene = Scene(feedback, hearings, 1, level, self._dearest, [])
         if gain := q.gain():
             finding.supported_gains = self._supported(q, gain[0].cpu().double())
         return finding
@@ -91,6 +94,14 @@ class LoopChecks:
             ].norm():
                 return cost
         return self._reference.cost
+
+    @cached_property
+    def _dearest(self) -> list[int]:
+        """The measurements that the cost charges for, by what their usual variation costs."""
+        model, u = self.designer.model, self.designer.u
+        goal, steps = self.designer.x[: model.n], torch.diag(model.spread[: model.n])
+        costs = self.domain.cost(goal + steps, u) + self.domain.cost(goal - steps, u) - 2 * self.domain.cost(goal, u)
+        return [i for i in costs.argsort(descending=True).tolist() if costs[i] > 1e-3 * costs.max()] or [0]
 
     @cached_property
     def _reference(self) -> Runs:

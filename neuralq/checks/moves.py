@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from neuralq.checks.check import Check, Finding, worst_of
+from neuralq.checks.evidence import Scene
 from neuralq.checks.loop import check_agreement, check_robustness, check_runs, worst_margins
 from neuralq.checks.scenarios import Scenarios
 from neuralq.control.feedback import Feedback
@@ -38,6 +39,9 @@ class MoveChecks:
         kind = Integrating if designer.tracked else Robustness
         loops = [kind(point.jury, self._law_near(feedback, point)) for point in designer.points.all]
         finding = Finding([check_agreement(self._effect(feedback.q))], worst_margins(loops, period))
+        along = designer.points.along
+        level = along[len(along) // 2].level
+        finding.scene = Scene(feedback, loops, len(along), level, designer.watched, designer.tracked)
         heard = [check for each in loops for check in check_robustness(each, period)]
         finding.checks += worst_of(heard if designer.problem.states_cost else [*map(_without_a_cost, heard)])
         if asked := designer.problem.peak_sensitivity:

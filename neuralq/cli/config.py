@@ -212,6 +212,12 @@ class Config(Section):
         changes = [{key: value} for key, values in swept.items() for value in values]
         return [self.problem.given() | change for change in changes or [{}]]
 
+    def labels(self) -> dict[str, str]:
+        """The headers of the columns that were given names of their own. They often hold the units."""
+        tables = self.log.given("states", "outputs", "inputs", "disturbances").values() if self.log else []
+        named = (each for each in tables if isinstance(each, dict))
+        return {name: column for each in named for name, column in each.items() if isinstance(column, str)}
+
     def files(self) -> list[str]:
         assert self.log is not None
         patterns = [self.log.files] if isinstance(self.log.files, str) else self.log.files

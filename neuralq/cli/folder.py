@@ -18,7 +18,7 @@ class RunFolder:
         self.path = path
         self.config, self.summary = path / "config.toml", path / "summary.json"
         self.q, self.state = path / "q.safetensors", path / "resume.safetensors"
-        self.surrogate = path / "surrogate.safetensors"
+        self.surrogate, self.report = path / "surrogate.safetensors", path / "report.html"
 
     @classmethod
     def choose(cls, config_path: Path, out: Path | None, resume: bool) -> "RunFolder":

@@ -32,6 +32,7 @@ from neuralq.plants.environments import Simulated
 from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.qfunctions.move_domain import MoveDomain
+from neuralq.reporting.page import write_report
 from neuralq.runs.checkpoint import save
 from neuralq.runs.figures import plot_steps
 from neuralq.runs.monitors import ProgressBar, TensorBoard
@@ -149,11 +150,15 @@ def _write(result: Result, folder: RunFolder, board: TensorBoard, job: _Job) -> 
     summary, alone = result.summary(), not job.config.sweep
     if not result.reasons:
         save(result.q, folder.q)
+    page, *others = write_report(result, folder.report, labels=job.config.labels())
     if not alone:
         folder.write_summary(summary | {"cost": result.q.problem.cost, "R": result.q.problem.R})
         typer.echo(f"{folder.path.name}: {result.verdict}. {' '.join(result.reasons)}")
         return summary
     typer.echo(report.describe(result))
+    typer.echo(
+        "".join([f"The report is {page}.", *(f" It says how to play {each} into the plant." for each in others)])
+    )
     if result.surrogate is not None:
         save(result.surrogate, folder.surrogate)
     if isinstance(result.q.domain, MoveDomain):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from neuralq.checks.check import Finding, in_order
+from neuralq.checks.evidence import Evidence
 from neuralq.checks.figures import interval, logged_cost, region
 from neuralq.checks.judges import DATA_CHECKS, LOOP_CHECKS, Judge
 from neuralq.data.regression import thin
@@ -45,6 +46,7 @@ class Result:
         gain, offset: K and the offset in u = -Kx + offset, where the policy is linear.
         gain_interval: the lower and upper ends of a 95 % interval for each entry of the optimal K.
         region: the range of each measured signal in the data.
+        evidence: what the checks saw, for `write_report`.
     """
 
     q: QFunction = field(repr=False)
@@ -66,6 +68,7 @@ class Result:
     offset: np.ndarray | None = None
     gain_interval: np.ndarray | None = None
     region: dict[str, list[float]] = field(default_factory=dict)
+    evidence: Evidence | None = field(default=None, repr=False)
 
     @staticmethod
     @torch.no_grad()
@@ -74,6 +77,7 @@ class Result:
         data, checks = judge.data, [*judge.checks, *finding.checks]
         result = Result(q, len(data), notes=list(data.notes), surrogate=judge.surrogate, margins=finding.margins)
         result.checks = [check.entry() for check in in_order(DATA_CHECKS + LOOP_CHECKS, checks)]
+        result.evidence = Evidence(data.excerpt(), judge.domain.pace, checks, judge.found, finding.scene)
         result.reasons = list(dict.fromkeys(check.reason for check in checks if check.failed))
         if not result.reasons and not finding.passed:
             result.reasons.append(_UNCHECKED)
@@ -96,7 +100,7 @@ class Result:
         return "rejected" if self.reasons else "accepted"
 
     def summary(self) -> dict[str, Any]:
-        """All but the Q-function and the surrogate, as strict JSON: a figure that is not finite is left out."""
+        """The verdict and the figures, as strict JSON: a figure that is not finite is left out."""
         summary: dict[str, Any] = {"verdict": self.verdict}
         for name in (each.name for each in fields(self) if each.repr):
             value = getattr(self, name)

@@ -156,10 +156,14 @@ class Robustness:
         stable = self.peak <= MOST_PEAK and self.doubt <= MOST_DOUBT and self.growth <= self.growth_allowed
         return stable and self.lost <= MOST_LOST
 
+    def opened(self) -> np.ndarray:
+        """`[m, frequencies]`: the loop at each input, with the others closed."""
+        return (1 / self.sensitivity[0].diagonal(dim1=-2, dim2=-1) - 1).T.numpy()
+
     def margins(self, period: float) -> dict[str, float | None]:
         """With one input's loop opened at a time: a factor either way, degrees, and time. None if unbounded."""
         speeds, gain, phase, delay = self.jury.frequencies.numpy(), [], [], []
-        for loop in (1 / self.sensitivity[0].diagonal(dim1=-2, dim2=-1) - 1).T.numpy():
+        for loop in self.opened():
             reals = np.append(
                 _where_zero(loop.imag, loop.real),
                 [loop[-1].real, *[loop[0].real] * int(abs(loop[0].imag) < -0.2 * loop[0].real)],

@@ -1,0 +1,1 @@
+"""The page that an engineer signs. It describes a result, and decides nothing."""
