@@ -48,6 +48,7 @@ SLOW_PARTS = {
     "trunks": losses.trunks,
     "swing-up": losses.swing_up,
     "verdicts": verdicts.run,
+    "short-logs": verdicts.short_logs,
     "rigs": safety.flawed_rigs,
     "arm": safety.arm,
     "intervals": safety.intervals,

@@ -148,6 +148,32 @@ def _summary(seed):
     return key, ratio, hits
 
 
+def _short_log(seed):
+    """None if it is refused, or else whether noise runs away with the plant."""
+    random = np.random.default_rng(seed)
+    a, b = random.uniform(0.7, 1.4, 2)
+
+    def field(x, u):
+        return np.stack([x[:, 1], a * x[:, 0] + 0.3 * x[:, 0] ** 3 - 0.3 * x[:, 1] + 3 * b * u[:, 0]], -1)
+
+    weight, amplitude = 10 ** random.uniform([-1.3, -0.8], [-0.5, 0])
+    case = Case(field, 2, 1, np.array([[2.0, 1.0]]), weight, process=0.3, amplitude=amplitude)
+    x, y, u = case.run(random.uniform(-1, 1, (random.integers(1, 4), 2)), random.integers(60, 200), seed)
+    problem = nq.Problem(Q=np.eye(2), R=weight, discount=DISCOUNT)
+    (result,) = nq.fit_many([problem], nq.Recording.from_arrays(y, u, period=PERIOD))
+    if result.reasons:
+        return None
+    return bool(
+        np.abs(case.run(random.choice(x.reshape(-1, 2), 200), 300, seed + 7, result.q.controller())[0]).max() > 100
+    )
+
+
+def short_logs():
+    (lost,) = each(_short_log, seeds=fresh(400))
+    refused, safe, unsafe = map(lost.count, (None, False, True))
+    yield f"Of these, {refused} were refused, {safe} gave a safe controller and {unsafe} an unsafe one."
+
+
 def run():
     total, accepted, worst, covered = Counter(), Counter(), {}, []
     for key, ratio, hits in each(_summary, seeds=fresh(200))[0]:

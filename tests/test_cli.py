@@ -85,7 +85,9 @@ def test_a_tracker_goes_from_a_csv_to_plotted_steps_and_onnx(folder):
     assert (found["track"], found["disturbances"]) == (["y"], ["feed"])
     assert 1.4 < found["margins"]["peak_sensitivity"] <= 1.6
     run("evaluate", "out")
-    run("export", "out", "--onnx", "q.onnx")
+    run("export", "out", "--onnx", "q.onnx", "--applied", "--flags", "--c", "c")
+    assert "#define CONTROLLER_DISTURBANCES 1" in (folder / "c/controller.h").read_text()
+    assert "The set point of y steps up" in (folder / "out/report.html").read_text(encoding="utf-8")
     assert all((folder / "out" / name).stat().st_size > 10_000 for name in ("steps.png", "evaluation-1-steps.png"))
     # The printed cost, given back, is the same problem.
     cost = re.search(r"chosen cost +(.*)", output)[1]

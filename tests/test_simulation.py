@@ -74,7 +74,7 @@ def test_the_mechanical_plants_conserve_energy_and_hover():
 def test_python_control_gives_the_plant_and_closes_the_loop():
     plant = control.ss(A, B, np.eye(2), 0, inputs=["u"], states=["x1", "x2"], outputs=["x1", "x2"], name="plant")
     result = nq.fit(IV_B_PROBLEM, nq.simulate(plant, PROBE, duration=20, period=0.02))
-    loop = control.interconnect([plant, nq.to_control(result.q)], inplist=[], outlist=["x1"], check_unused=False)
+    loop = control.interconnect([plant, nq.to_control(result.q)], inplist=[], outlist=["x1", "x2"], check_unused=False)
     response = control.input_output_response(
         loop, np.linspace(0, 2, 5), initial_state=[1, 0], solve_ivp_kwargs={"rtol": 1e-8}
     )

@@ -64,8 +64,8 @@ def export_c(q: QFunction, folder: str | PathLike[str], *, double: bool = False)
     spacing = np.spacing(vectors.inputs.abs().amax(0).numpy().astype(float if double else np.float32))
     tolerance = _TOLERANCE * np.minimum(step.domain.ranges()[1].numpy(), highest - lowest)
     is_wide = double or not (_errors_in_single(graph, outputs, vectors, levels) <= spacing + _MARGIN * tolerance).all()
-    loops, options = Loops(graph, outputs, is_wide), {"trim_blocks": True, "lstrip_blocks": True}
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("neuralq.exports"), keep_trailing_newline=True, **options)
+    loops, loader = Loops(graph, outputs, is_wide), jinja2.PackageLoader("neuralq.exports")
+    pages = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     pages.filters |= {"real": partial(literal, double=double), "comment": _comment, "wrapped": _wrapped}
     facts = {
         "mark": f"{_MARK} {__version__}",
@@ -116,7 +116,7 @@ def _limits(step: Step, double: bool) -> tuple[np.ndarray, np.ndarray]:
     """Rounded inward, so that no input lies beyond those that were stated."""
     limits, names = step.domain.problem.limits, step.names["applied"]
     exact = np.array([limits.get(name, (-math.inf, math.inf)) for name in names]).T
-    rounded, inward = exact.astype(float if double else np.float32), np.float32([[math.inf], [-math.inf]])
+    rounded, inward = exact.astype(float if double else np.float32), np.array([[math.inf], [-math.inf]], np.float32)
     lowest, highest = np.where(
         np.sign(inward) * rounded < np.sign(inward) * exact, np.nextafter(rounded, inward), rounded
     )

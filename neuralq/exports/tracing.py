@@ -18,7 +18,9 @@ _RENAMED |= {
     f"{kind}_{name}": same for kind in ("logical", "bitwise") for name, same in [("and", "min"), ("or", "max")]
 }
 # These only move numbers about. Each has its values in the arguments at these places.
-_MOVES = dict.fromkeys(["alias", "clone", "view", "expand", "permute", "unsqueeze", "squeeze", "repeat", "flip"], (0,))
+_MOVES: dict[str, tuple[int, ...]] = dict.fromkeys(
+    ["alias", "clone", "view", "expand", "permute", "unsqueeze", "squeeze", "repeat", "flip"], (0,)
+)
 _MOVES |= dict.fromkeys(["slice", "select", "split_with_sizes", "index", "index_select", "gather", "cat"], (0,))
 _MOVES |= {"diagonal": (0,), "index_put": (0, 2), "slice_scatter": (0, 1), "select_scatter": (0, 1)}
 
@@ -39,7 +41,7 @@ class _Tracer(fx.Interpreter):
         super().__init__(module)
         self.numbers, self.extra_traceback = graph, False
 
-    def run_node(self, node: fx.Node) -> Any:
+    def run_node(self, node: Any) -> Any:
         if node.op != "call_function" or not hasattr(node.target, "overloadpacket"):
             return super().run_node(node)
         (args, kwargs), target = self.fetch_args_kwargs_from_env(node), node.target
@@ -87,7 +89,7 @@ class _Tracer(fx.Interpreter):
 
     def _constant_pad_nd(self, a: np.ndarray, pad: list[int], value: float = 0) -> np.ndarray:
         places = nn.functional.pad(torch.arange(a.size).view(a.shape), pad, value=a.size)
-        return np.append(a, Affine(float(value)))[places.numpy()]
+        return np.append(a, constants(value))[places.numpy()]
 
     def _cast(self, a: np.ndarray, old: torch.dtype, new: torch.dtype) -> np.ndarray:
         if new == torch.bool and old != torch.bool:
@@ -153,7 +155,8 @@ class _Tracer(fx.Interpreter):
         return np.stack([self._mm(*each) for each in zip(a, b, strict=True)])
 
     def _sum(self, a: np.ndarray, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> np.ndarray:
-        return a.sum(_axes(a, dims), keepdims=keepdim, initial=Affine(0.0))
+        zero: Any = Affine(0.0)
+        return a.sum(_axes(a, dims), keepdims=keepdim, initial=zero)
 
     def _mean(self, a: np.ndarray, dims: Any = None, keepdim: bool = False) -> np.ndarray:
         total = np.asarray(self._sum(a, dims, keepdim), object)

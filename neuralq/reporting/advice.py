@@ -59,7 +59,7 @@ def advise(evidence: Evidence, domain: Domain, samples: int) -> Advice | None:
     dwell = round(min(max(evidence.pace, _DWELL[0]), _DWELL[1]))
     dwell = max(dwell, math.ceil((4 * amplitude / most).max()))
     rows, random = min(max((2 - is_tied) * samples, _STEPS * dwell), _MOST_ROWS), np.random.default_rng(0)
-    turns = np.cumsum(random.random((rows, len(names))) < 1 / dwell, 0)
+    turns = np.cumsum(random.random((rows, len(names))) < 1 / dwell, 0, dtype=int)
     draws = np.take_along_axis(random.uniform(-1, 1, (rows + 1, len(names))), turns, 0)
     if problem.choices:
         values = [np.array(problem.choices[name]) for name in names]

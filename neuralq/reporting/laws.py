@@ -77,10 +77,11 @@ def logged_law(found: Identified) -> Recursion | None:
 
 
 def _typical_fit(columns: Tensor, target: Tensor) -> tuple[Tensor, float]:
-    """The weights of least absolute error, with every row made as large as any other; and the median error."""
+    """The weights that fit the better half of the rows, each made as large as any other; and the median error."""
     sizes = torch.cat([columns, target[:, None]], 1).norm(dim=1, keepdim=True).clamp(min=1e-300)
     a, b, trust = columns / sizes, target[:, None] / sizes, torch.ones_like(sizes)
-    for _ in range(20):
+    for number in range(20):
         weights = least_squares(a * trust, b * trust, 1e-10)
-        trust = (b - a @ weights).abs().clamp(min=1e-7).rsqrt()
+        errors = (b - a @ weights).abs().clamp(min=1e-7)
+        trust = errors.rsqrt() if number < 12 else (errors <= errors.median()).double()
     return weights[:, 0], float((target - columns @ weights[:, 0]).abs().median())

@@ -95,8 +95,9 @@ def _tuned(juries: list[Jury], output: int, pair: int, noise: float, peak: float
         order = np.argsort(np.where(excess[i, j] <= 1, -np.abs(gains[i]) / integral[j], excess[i, j]))
         i, j = i[order], j[order]
         returns = 1 + loops[i, j]
-        turns = np.angle(returns[..., 1:] * returns[..., :-1].conj()).sum(-1) + np.angle(returns[..., 0] * 1j)
-        kinds = np.c_[np.round(turns / math.pi - 0.5), np.sign(gains[i])]
+        turns = np.angle(returns[..., 1:] * returns[..., :-1].conj()).sum(-1)
+        turns += np.angle(returns[..., 0] * (1 + 1j))  # integrators start on an axis, so the cut lies off them
+        kinds = np.c_[np.round(turns / math.pi - 0.25), np.sign(gains[i])]
         firsts = np.sort(np.unique(kinds, axis=0, return_index=True)[1])[:_CLASSES]
         return [
             PID(output, pair, float(gains[i[k]]), float(integral[j[k]]), float(derivative[j[k], 0])) for k in firsts
