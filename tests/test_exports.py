@@ -187,6 +187,8 @@ EQUATIONS = {
     "means of rows": lambda: lagging(nq.History(2, 3, 5)),
     "large level": lambda: lagging(nq.History(2, 6), 101325.0),
     "tracker": lambda: nq.fit(nq.Problem(track=["y"], limits={"u": (-0.3, 0.3)}), Lags(fed=True).record()).q,
+    "rate": lambda: nq.fit(nq.Problem(track=["y"], rates={"u": 0.4}, limits={"u": (-0.2, np.inf)}), Lags().record()).q,
+    "like names": lambda: nq.fit(TRACK, recording(*held_log(sensor=0.01), states=["y", "y_speed"])).q,
     "two inputs": lambda: (
         nq.fit(nq.Problem(track=["y", "v"], limits={"u1": (-0.1, 0.1), "u2": (-1, 1)}), PAIR.record()).q
     ),
@@ -211,6 +213,20 @@ def test_the_equation_typed_in_as_printed_is_the_controller(name):
         u = controller(y, last, setpoint=others[0], disturbance=others[1])
         errors.append(u - (last := np.array([values[each] for each in controller.inputs])))
     assert np.abs(errors[-100:]).max() < 1e-5 and np.abs(last).max() > 1e-3
+
+
+def test_a_name_that_is_no_variable_gets_one():
+    q = nq.fit(nq.Problem(Q=np.eye(2), R=1, discount=0.1), recording(*held_log(), states=["T-1", "TIC.PV"])).q
+    (values,) = typed_in(q.equation(), [{"_signal1": 1, "_signal2": 2}])
+    assert values["u"] == pytest.approx(q.controller()([1, 2])[0]) and "# _signal1 is 'T-1'." in q.equation()
+    assert nq.to_control(q).input_labels == ["T-1", "TIC_PV"]
+
+
+def test_a_first_reading_that_is_bad_gives_one_of_the_choices(tmp_path):
+    x, u = held_log(shape=np.sign)
+    problem = nq.Problem("y**2 + 0.1*u**2", discount=0.1, choices={"u": [-1, 1]})
+    q = nq.LinearQ(problem, recording(x[:, 0], u, outputs=["y"]), history=nq.History(1, 1))
+    assert abs(Compiled(q, tmp_path)([np.nan])[0]) == 1
 
 
 def test_a_controller_that_no_equation_holds_prints_none():

@@ -65,7 +65,7 @@ def test_the_logged_controller_is_read_off_the_log_only_where_there_was_one():
     law = logged_law(under_a_pi().evidence.found)
     assert law.measured.flatten().tolist() == pytest.approx([-0.41, 0.4, 0], abs=2e-3)
     assert law.own.flatten().tolist() == pytest.approx([1, 0], abs=5e-3)
-    white = nq.fit(UNIT_COST, recording(*held_log(feedback=np.array([[6, 3.0]]), process=1))).evidence
+    white = nq.fit_many([UNIT_COST], recording(*held_log(feedback=np.array([[6, 3.0]]), process=1)))[0].evidence
     assert logged_law(white.found).measured[0].flatten().tolist() == pytest.approx([-6, -3], rel=0.05)
     for problem, data in [
         (TRACK, Lags().record()),
@@ -88,6 +88,26 @@ def test_the_predicted_steps_are_those_of_the_true_plant():
     ]:
         predicted = (answer.signals[:, 0, controller, 0] - answer.rest[0]).numpy()
         assert np.abs(predicted - true[:, 0]).max() < 0.12 * np.abs(true).max()
+
+
+@pytest.mark.parametrize("rates", [{}, {"u": 5}])
+def test_with_no_set_point_the_steps_are_from_where_the_true_loop_rests(rates):
+    rig = Lags()
+    result = nq.fit(nq.Problem("(y - 0.4)**2 + u**2", discount=0.1, rates=rates), rig.record())
+    returning, load = answers(result.evidence.scene, result.surrogate, [])
+    rest = rig.follow(result.q, 0)[1][-1, 0]
+    assert 0.1 < rest < 0.3 and load.wanted[0] == pytest.approx(rest, abs=0.005)
+    assert (
+        returning.signals[-1, 0, 0, 0] == pytest.approx(rest, abs=0.005)
+        and load.signals[:, 0, 0, 0].min() > rest - 0.005
+    )
+
+
+def test_the_advice_leans_away_from_a_limit(tmp_path):
+    y, problem = Lags().log()[0], nq.Problem(track=["y"], limits={"u": (0, 100)})
+    _, table = nq.write_report(nq.fit_many([problem], recording(y, 0 * y + 2, outputs=["y"]))[0], tmp_path / "a.html")
+    applied = 2 + np.loadtxt(table, delimiter=",", skiprows=1)[:, 1]
+    assert 0 <= applied.min() < 1 and applied.max() > 19
 
 
 def test_the_replay_errs_by_the_noise_and_shows_a_log_that_no_model_explains():

@@ -40,7 +40,8 @@ class MoveChecks:
         loops = [kind(point.jury, self._law_near(feedback, point)) for point in designer.points.all]
         finding = Finding([check_agreement(self._effect(feedback.q))], worst_margins(loops, period))
         along = designer.points.along
-        level = along[len(along) // 2].level
+        level, size = along[len(along) // 2].level, designer.n + designer.m
+        level = level if designer.tracked else torch.cat([designer.cost.base[:size], level[size:]])
         finding.scene = Scene(feedback, loops, len(along), level, designer.watched, designer.tracked)
         heard = [check for each in loops for check in check_robustness(each, period)]
         finding.checks += worst_of(heard if designer.problem.states_cost else [*map(_without_a_cost, heard)])

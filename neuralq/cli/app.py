@@ -114,6 +114,8 @@ def export(
             )
         if onnx and onnx.exists() and onnx.suffix != ".onnx":
             raise InputError(f"{onnx} exists and is no ONNX file. Give a name that ends in .onnx.")
+        if not (run / "q.safetensors").exists() and (member := min(run.glob("*/q.safetensors"), default=None)):
+            raise InputError(f"{run} holds several runs. Give one of them, such as {member.parent}.")
         with _importing():
             from neuralq.exports.c import export_c
             from neuralq.exports.onnx import export_onnx

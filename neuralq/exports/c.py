@@ -1,7 +1,6 @@
 """The whole controller as C99, with test vectors."""
 
 import json
-import math
 import re
 import textwrap
 from dataclasses import dataclass
@@ -60,7 +59,7 @@ def export_c(q: QFunction, folder: str | PathLike[str], *, double: bool = False)
         ]
         u, state, covered = trace(step, graph, [each[:1] for each in vectors.arguments], inputs)
     outputs = graph.outputs(np.concatenate([u, state, covered[None]], 1))
-    lowest, highest = _limits(step, double)
+    lowest, highest = step.limits(double)
     spacing = np.spacing(vectors.inputs.abs().amax(0).numpy().astype(float if double else np.float32))
     tolerance = _TOLERANCE * np.minimum(step.domain.ranges()[1].numpy(), highest - lowest)
     is_wide = double or not (_errors_in_single(graph, outputs, vectors, levels) <= spacing + _MARGIN * tolerance).all()
@@ -103,24 +102,13 @@ def _vectors(step: Step) -> _Vectors:
     u = step.middle[3].expand(_RUNS, -1)
     for _ in range(_ROWS):
         reading = reading + sizes * readings / (10 + 10 * domain.pace) * draw(*reading.shape)
-        applied = (u + inputs * draw(*u.shape) * sizes / 4).clamp(*map(torch.from_numpy, _limits(step, False)))
+        applied = (u + inputs * draw(*u.shape) * sizes / 4).clamp(*map(torch.from_numpy, step.limits(False)))
         signals = [each.float().double() for each in (*reading.split([*map(len, step.middle[:3])], 1), applied)]
         arguments = [*signals, draw(_RUNS, 3) > -0.25, state]
         u, state, _ = step(*arguments)
         rows.append([*arguments, u])
     *arguments, u = (torch.stack(each, 1).flatten(0, 1) for each in zip(*rows, strict=True))
     return _Vectors(arguments, u)
-
-
-def _limits(step: Step, double: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Rounded inward, so that no input lies beyond those that were stated."""
-    limits, names = step.domain.problem.limits, step.names["applied"]
-    exact = np.array([limits.get(name, (-math.inf, math.inf)) for name in names]).T
-    rounded, inward = exact.astype(float if double else np.float32), np.array([[math.inf], [-math.inf]], np.float32)
-    lowest, highest = np.where(
-        np.sign(inward) * rounded < np.sign(inward) * exact, np.nextafter(rounded, inward), rounded
-    )
-    return lowest.astype(float), highest.astype(float)
 
 
 def _errors_in_single(graph: Graph, outputs: list[int | float], vectors: _Vectors, levels: list[Tensor]) -> np.ndarray:

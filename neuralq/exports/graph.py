@@ -193,7 +193,10 @@ class Graph:
         return self._number(Node("sum", nodes, (value.constant, *weights), self._stage - 3 + position))
 
     def _node(self, operation: str, operands: list[int | float], data: Any = None) -> Affine:
-        return Affine(0.0, {self._number(Node(operation, tuple(operands), data, self._stage)): 1.0})
+        node = Node(operation, tuple(operands), data, self._stage)
+        if not any(isinstance(each, int) for each in operands):
+            return Affine(float(node.evaluate({}, np.float64)))
+        return Affine(0.0, {self._number(node): 1.0})
 
     def _number(self, node: Node) -> int:
         """What has been worked out once is used again."""

@@ -27,6 +27,7 @@ class _Guarded(nn.Module):
     def __init__(self, step: Step, applied: bool, flags: bool) -> None:
         super().__init__()
         self.step, self.applied = step, applied
+        self.limits = [torch.from_numpy(each).float() for each in step.limits(False)]
         sizes = {name: len(each) for name, each in step.names.items() if name != "applied" or applied}
         self.takes = {name: size for name, size in (sizes | {"state": step.size}).items() if size}
         self.gives = ["input", *["next_state"] * bool(step.size), *["flags"] * flags]
@@ -44,7 +45,7 @@ class _Guarded(nn.Module):
         is_good = _is_finite(torch.cat([each.float() for each in (*arguments, u, *[after] * bool(step.size))], 1))
         held = step.last_input(state).where(state[:, :1] > 0, signals[3]) if step.size else signals[3]
         found = {
-            "input": u.where(is_good, held).float(),
+            "input": u.where(is_good, held).float().clamp(*self.limits),
             "next_state": after.where(is_good, state).float(),
             "flags": torch.where(is_good[:, 0], torch.where(covered, 0, OUTSIDE_DATA), BAD_READING).int(),
         }

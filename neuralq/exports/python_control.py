@@ -29,9 +29,13 @@ def to_control(q: QFunction, name: str = "neuralq", *, linear: bool = False, at:
     signals, problem = q.domain.signals, q.problem
     if linear and problem.choices:
         raise InputError("A controller that picks among choices has no linear part. Leave linear out.")
+    inputs = [*signals.states, *(f"{name}_setpoint" for name in problem.track), *signals.disturbances]
+    inputs, outputs = ([each.replace(".", "_") for each in names] for names in (inputs, signals.inputs))
+    if twice := [each for each in inputs if inputs.count(each) > 1]:
+        raise InputError(f"Two of the system's inputs would be called {twice[0]}. Give that column another name.")
     labels = {
-        "inputs": [*signals.states, *(f"{name}_setpoint" for name in problem.track), *signals.disturbances],
-        "outputs": list(signals.inputs),
+        "inputs": inputs,
+        "outputs": outputs,
         "dt": q.domain.period if signals.hold or step.size else None,
         "name": name,
     }

@@ -1,5 +1,6 @@
 """A call of the controller as one pure function of tensors."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +41,7 @@ class Step(nn.Module):
             "applied": list(signals.inputs),
         }
         self.tracked, y = [signals.states.index(name) for name in track], (domain.low + domain.high) / 2
-        u = domain.holding(y) if domain.memory.depth else domain.inputs.centre
+        u = domain.holding(y) if domain.memory.depth and not domain.inputs.finite else domain.inputs.centre
         self.middle = [each.float().to(y) for each in (y, y[self.tracked], domain.usual_disturbance, u)]
         self.register_buffer("centre", self.feedback.at_rest(torch.cat(self.middle[:3]), self.middle[3]))
         self.marks = 1 + bool(signals.disturbances)
@@ -58,6 +59,13 @@ class Step(nn.Module):
         u = feedback.act(x)
         kept = domain.memory.keep(x, u, kept, domain.cost.is_angle)
         return u, torch.cat([marks, kept - self.centre], 1), self._covers(x)
+
+    def limits(self, double: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Of the inputs, rounded inward to a precision, so that none lies beyond those that were stated."""
+        exact = np.array(self.domain.problem.box(self.names["applied"], 1)[:2])
+        rounded, inward = exact.astype(float if double else np.float32), np.array([[1], [-1]], np.float32)
+        lowest, highest = np.where(inward * rounded < inward * exact, np.nextafter(rounded, inward * np.inf), rounded)
+        return lowest.astype(float), highest.astype(float)
 
     def last_input(self, state: Tensor) -> Tensor:
         first = sum(map(len, self.middle[:3]))

@@ -36,7 +36,7 @@ class Memory:
     ) -> tuple[list[str], list[str]]:
         """x as expressions in this row's signals and earlier ones, and lines that define any further names.
 
-        `angles` gives each angle's own expression.
+        Any disturbances follow the inputs. `angles` gives each angle's own expression.
         """
         raise NotImplementedError
 

@@ -52,10 +52,8 @@ class Observer(Memory, nn.Module):
     def written(
         self, outputs: Sequence[str], inputs: Sequence[str], angles: Mapping[str, str], digits: int
     ) -> tuple[list[str], list[str]]:
-        own, levels = (
-            [f"memory{i}" for i in range(self.order)],
-            zip([*outputs, *inputs], self.origin.tolist(), strict=True),
-        )
+        own = [f"_memory{i}" for i in range(self.order)]
+        levels = zip([*outputs, *inputs], self.origin.tolist(), strict=True)
         seen = {name: written_departure(f"{name}[-1]", level) for name, level in levels}
         terms = [f"{name}[-1]" for name in own] + [
             f"wrap({each})" if name in angles else each for name, each in seen.items()

@@ -99,27 +99,27 @@ class Tracking(Memory, nn.Module):
         self, outputs: Sequence[str], inputs: Sequence[str], angles: Mapping[str, str], digits: int
     ) -> tuple[list[str], list[str]]:
         """With no angles, and no limits on the set points."""
-        own, tracked = [f"memory{i}" for i in range(self.order)], [outputs[i] for i in self.tracked]
+        own, tracked = [f"_memory{i}" for i in range(self.order)], [outputs[i] for i in self.tracked]
 
         def each(*words: str) -> list[str]:
-            return [f"{name}_{word}" for word in words for name in tracked]
+            return [f"_{name}_{word}" for word in words for name in tracked]
 
         def lasting(name: str) -> str:
             return f"clip({name}, 2*min({name}[-1], 0), 2*max({name}[-1], 0))"
 
-        reading = [*outputs, *each("setpoint"), *self.disturbances]
+        reading, inputs = [*outputs, *(f"{y}_setpoint" for y in tracked), *inputs[self.m :]], inputs[: self.m]
         terms = [f"{name}[-1]" for name in own] + [f"({name} - {name}[-1])" for name in reading]
         terms += [f"({name}[-1] - {name}[-2])" for name in inputs]
         columns = torch.cat([self.transition, self.intake]).T.tolist()
         lines = [f"{name} = {written_sum(column, terms, digits)}" for name, column in zip(own, columns, strict=True)]
         for y in tracked:
-            lines += [f"{y}_step = {y}_setpoint - {y}_setpoint[-1]", f"{y}_speed = {lasting(f'{y}_step')}"]
-            lines += [f"{y}_bend = {y}_speed - {y}_speed[-1]", f"{y}_curve = {lasting(f'{y}_bend')}"]
+            lines += [f"_{y}_step = {y}_setpoint - {y}_setpoint[-1]", f"_{y}_speed = {lasting(f'_{y}_step')}"]
+            lines += [f"_{y}_bend = _{y}_speed - _{y}_speed[-1]", f"_{y}_curve = {lasting(f'_{y}_bend')}"]
         for y, lead, denoising, reach in zip(tracked, self.lead.T, self.denoising.T, self.reach.tolist(), strict=True):
-            aim = f"{y}_aim = {y}_setpoint + ({written_sum(lead.tolist(), each('speed', 'curve'), digits)})"
+            aim = f"_{y}_aim = {y}_setpoint + ({written_sum(lead.tolist(), each('speed', 'curve'), digits)})"
             if reach < math.inf:
-                lines.append(f"{y}_error = {y}_setpoint - {y} - ({written_sum(denoising.tolist(), own, digits)})")
-                aim += f" - {y}_error*(1 - sqrt(1/max(abs({y}_error)/{reach:.{digits}g}, 1)))**2"
+                lines.append(f"_{y}_error = {y}_setpoint - {y} - ({written_sum(denoising.tolist(), own, digits)})")
+                aim += f" - _{y}_error*(1 - sqrt(1/max(abs(_{y}_error)/{reach:.{digits}g}, 1)))**2"
             lines.append(aim)
         return [*reading, *(f"{name}[-1]" for name in inputs), *own, *each("step", "speed", "bend", "aim")], lines
 

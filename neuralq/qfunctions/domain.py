@@ -25,7 +25,7 @@ from neuralq.problem.minimiser import BoxDependence, Dependence, FiniteDependenc
 from neuralq.problem.problem import Problem
 from neuralq.surrogates.design import Designer
 from neuralq.surrogates.identify import identify
-from neuralq.writing import written_departure
+from neuralq.writing import typable, written_departure
 
 _LANDMARKS = 256
 
@@ -160,15 +160,19 @@ class Domain(nn.Module):
         """How far the input that was applied may lie from the one asked for, and still be taken for it."""
         return torch.zeros_like(self.inputs.scale)
 
+    @property
+    def typed(self) -> dict[str, str]:
+        return typable([*self.signals.states, *self.signals.driving], self.problem.track)
+
     def written(self, digits: int) -> tuple[list[str], list[str]]:
         """As `Memory.written`, with each angle taken within π of its goal."""
-        goals = zip(self.signals.states, self.cost.goal.tolist(), strict=False)
+        outputs, inputs = ([self.typed[name] for name in each] for each in (self.signals.states, self.signals.driving))
         angles = {
             name: f"wrap({name})" if abs(goal) < 1e-6 else f"({goal:.8g} + wrap{written_departure(name, goal)})"
-            for name, goal in goals
-            if name in self.problem.angles
+            for name, goal, is_angle in zip(outputs, self.cost.goal.tolist(), self.cost.is_angle, strict=False)
+            if is_angle
         }
-        return self.memory.written(self.signals.states, self.signals.inputs, angles, digits)
+        return self.memory.written(outputs, inputs, angles, digits)
 
     def ranges(self) -> tuple[Tensor, Tensor]:
         """About how widely each entry of a reading varied in the log, and each input."""

@@ -43,55 +43,60 @@ def policy_equation(q: "LinearQ", digits: int) -> str:
         if not all(b + C):
             return f"{', '.join(inputs)} = the minimiser of H, whose curvature in the input varies with the state"
         if len(inputs) > 1:
-            return f"({', '.join(inputs)}) minimises b'u + u'Cu/2 within the limits, for\nb = {b}\nC = {C}"
+            rows = ", ".join(f"[{', '.join(map(str, C[i : i + len(b)]))}]" for i in range(0, len(C), len(b)))
+            told = f"# ({', '.join(inputs)}) minimises _b'u + u'_C u/2 within the limits."
+            return _whole(domain, [f"_b = [{', '.join(map(str, b))}]", f"_C = [{rows}]", told, footnote], digits)
         sums = [f"-({b[0]}) / ({C[0]})"]
-    bounds = {name: (f"{low:.12g}", f"{high:.12g}") for name, (low, high) in q.problem.limits.items()}
-    lines = _limited(dict(zip(inputs, map(str, sums), strict=True)), bounds, curvature[0], digits)
-    return _whole(domain, [*lines, footnote], digits)
+    return _whole(domain, [*_limited(domain, list(map(str, sums)), curvature[0], digits), footnote], digits)
 
 
 def move_equation(domain: MoveDomain, gains: Tensor, curvature: Tensor, digits: int) -> str:
     """For a move of `gains` times the state's departure from its origin."""
-    memory, names, gains, bounds = domain.memory, domain.written(digits)[0], gains.clone(), {}
+    memory, names, gains = domain.memory, domain.written(digits)[0], gains.clone()
     terms = list(map(written_departure, names, domain.cost.origin.tolist()))
     for i, aim in zip(memory.tracked, names[memory.aims], strict=True):
         terms[i] = f"({names[i]} - {aim})"
     gains[:, memory.aims] = 0
-    sums = {
-        name: f"{name}[-1] + ({written_sum(each, terms, digits)})"
-        for name, each in zip(domain.signals.inputs, gains.tolist(), strict=True)
-    }
-    for name, (low, high, most) in zip(sums, domain.box.T.tolist(), strict=True):
+    pairs = zip(names[memory.last_input], gains.tolist(), strict=True)
+    sums = [f"{last} + ({written_sum(each, terms, digits)})" for last, each in pairs]
+    return _whole(domain, _limited(domain, sums, curvature, digits), digits)
+
+
+def _limited(domain: Domain, sums: list[str], curvature: Tensor, digits: int) -> list[str]:
+    """From the free minimiser to that within the limits and rates, as `box_qp` finds it."""
+    names, box = (
+        [domain.typed[name] for name in domain.signals.inputs],
+        domain.problem.box(domain.signals.inputs, domain.period),
+    )
+
+    def clipped(i: int, text: str) -> str:
+        name, (low, high, most) = names[i], (each[i] for each in box)
         if most < math.inf:
-            bounds[name] = f"max({low:.12g}, {name}[-1] - {most:.8g})", f"min({high:.12g}, {name}[-1] + {most:.8g})"
-        elif name in domain.problem.limits:
-            bounds[name] = f"{low:.12g}", f"{high:.12g}"
-    return _whole(domain, _limited(sums, bounds, curvature, digits), digits)
-
-
-def _limited(sums: dict[str, str], bounds: dict[str, tuple[str, str]], curvature: Tensor, digits: int) -> list[str]:
-    """From the free minimiser to that within the bounds, as `box_qp` finds it."""
-
-    def clipped(name: str, text: str) -> str:
-        return f"clip({text}, {', '.join(bounds[name])})" if name in bounds else text
-
-    if len(sums) != 2 or not bounds:
-        coupled = ["# Where one input is at a limit, the controller also adjusts the others."]
-        return [f"{name} = {clipped(name, text)}" for name, text in sums.items()] + coupled * (
-            len(sums) > 2 and bool(bounds)
+            text = f"clip({text}, {name}[-1] - {most:.8g}, {name}[-1] + {most:.8g})"
+        if high - low < math.inf:
+            return f"clip({text}, {low:.12g}, {high:.12g})"
+        return (
+            f"max({text}, {low:.12g})" if low > -math.inf else f"min({text}, {high:.12g})" if high < math.inf else text
         )
-    (a, b), (pull, push) = sums, (-curvature[0, 1] / curvature.diagonal()).tolist()
+
+    lines = [f"{name} = {clipped(i, sums[i])}" for i, name in enumerate(names)]
+    if len(names) == 1 or not (domain.problem.limits or domain.problem.rates):
+        return lines
+    if len(names) > 2:
+        return [*lines, "# Where one input is at a limit, the controller also adjusts the others."]
+    (a, b), (pull, push) = names, (-curvature[0, 1] / curvature.diagonal()).tolist()
     return [
-        *(f"{name}_free = {text}" for name, text in sums.items()),
-        f"{b} = " + clipped(b, f"{b}_free + ({push:.{digits}g})*({clipped(a, f'{a}_free')} - {a}_free)"),
-        f"{a} = " + clipped(a, f"{a}_free + ({pull:.{digits}g})*({b} - {b}_free)"),
+        *(f"_{name}_free = {text}" for name, text in zip(names, sums, strict=True)),
+        f"{b} = " + clipped(1, f"_{b}_free + ({push:.{digits}g})*({clipped(0, f'_{a}_free')} - _{a}_free)"),
+        f"{a} = " + clipped(0, f"_{a}_free + ({pull:.{digits}g})*({b} - _{b}_free)"),
     ]
 
 
 def _whole(domain: Domain, lines: list[str], digits: int) -> str:
     """A filter's slow poles need more digits than a gain does."""
     legend = "# name[-k] is that value k rows earlier." * bool(domain.memory.depth)
-    return "\n".join(filter(None, [*domain.written(digits + 4)[1], *lines, legend]))
+    aliases = [f"# {typed} is {name!r}." for name, typed in domain.typed.items() if typed != name]
+    return "\n".join(filter(None, [*domain.written(digits + 4)[1], *lines, legend, *aliases]))
 
 
 def _sample(q: "LinearQ") -> Tensor:

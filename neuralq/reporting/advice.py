@@ -28,11 +28,12 @@ _MOST_ROWS = 200_000
 
 @dataclass(frozen=True)
 class Advice:
-    """Levels within ± `amplitude`, each held for `dwell` rows on average. With `choices`, they replace the input."""
+    """Levels within `amplitude` of `centre`, held for a mean of `dwell` rows. `choices` replace the input."""
 
     names: list[str]
     period: float
     amplitude: np.ndarray
+    centre: np.ndarray
     dwell: int
     levels: np.ndarray
     choices: bool
@@ -57,7 +58,7 @@ def advise(evidence: Evidence, domain: Domain, samples: int) -> Advice | None:
     lowest, highest, most = np.array(problem.box(names, domain.period))
     amplitude = np.array([float(f"{each:.2g}") for each in _amplitude(u, highest - lowest, is_tied)])
     dwell = round(min(max(evidence.pace, _DWELL[0]), _DWELL[1]))
-    dwell = max(dwell, math.ceil((4 * amplitude / most).max()))
+    dwell = max(dwell, min(math.ceil((4 * amplitude / most).max()), _MOST_ROWS // _STEPS))
     rows, random = min(max((2 - is_tied) * samples, _STEPS * dwell), _MOST_ROWS), np.random.default_rng(0)
     turns = np.cumsum(random.random((rows, len(names))) < 1 / dwell, 0, dtype=int)
     draws = np.take_along_axis(random.uniform(-1, 1, (rows + 1, len(names))), turns, 0)
@@ -66,12 +67,14 @@ def advise(evidence: Evidence, domain: Domain, samples: int) -> Advice | None:
         levels = np.stack(
             [each[((draw + 1) / 2 * len(each)).astype(int)] for each, draw in zip(values, draws.T, strict=True)], 1
         )
-        return Advice(names, domain.period, amplitude, dwell, levels, True)
-    levels = amplitude * draws.round(3)
+        return Advice(names, domain.period, amplitude, 0 * amplitude, dwell, levels, True)
+    # An input that was logged near a limit has room on one side only.
+    centre = np.clip(0, lowest + amplitude - u.mean(0), highest - amplitude - u.mean(0))
+    levels = centre + amplitude * draws.round(3)
     for k in range(rows * bool(problem.rates)):  # half of each rate is left for the feedback
         before = levels[k - 1] * (k > 0)
         levels[k] = levels[k].clip(before - most / 2, before + most / 2)
-    return Advice(names, domain.period, amplitude, dwell, levels, False)
+    return Advice(names, domain.period, amplitude, centre, dwell, levels, False)
 
 
 def _amplitude(u: np.ndarray, allowed: np.ndarray, is_tied: bool) -> np.ndarray:

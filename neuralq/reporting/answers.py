@@ -24,7 +24,7 @@ class Answer:
 
     Attributes:
         signals: `[rows, models, controllers, ·]`, the measurements and then the inputs. The learned one is first.
-        wanted: each measurement's set point or goal.
+        wanted: each measurement's set point or rest.
         rest: the signals before the step.
     """
 
@@ -36,9 +36,12 @@ class Answer:
 
 
 def answers(scene: Scene, model: Surrogate, rivals: list[Recursion]) -> list[Answer]:
-    """With no set point to move, the plant begins that far from its goal."""
+    """With no set point to move, the plant begins that far from where the loop rests."""
     feedback, n, m, models = scene.feedback, model.n, len(model.signals.inputs), len(model.witness)
-    domain, (y, u, upsets) = feedback.q.domain, scene.level.tensor_split([n, n + m])
+    domain, (y, u, upsets) = (
+        feedback.q.domain,
+        (scene.level if scene.tracked else _rest(scene, model)).tensor_split([n, n + m]),
+    )
     stepped = [*scene.watched[:_SHOWN], *range(n, n + m)[:_SHOWN]]
     sizes = torch.cat([_STEP * model.width, _LOAD * model.spread[-len(model.inputs) :][:m]])
     raised, load = torch.diag(sizes)[stepped].tensor_split([n], 1)
@@ -78,6 +81,28 @@ def answers(scene: Scene, model: Surrogate, rivals: list[Recursion]) -> list[Ans
     by_step = signals.unflatten(2, (-1, runs)).unbind(3)
     parts = zip(stepped, by_step, wanted, torch.cat([began, u.expand(runs, -1)], 1), strict=True)
     return [Answer(each, float(sizes[each]), *others) for each, *others in parts]
+
+
+def _rest(scene: Scene, model: Surrogate) -> Tensor:
+    """A charge on the input draws the loop away from the goal. One that runs away is shown from the goal."""
+    feedback, n, like = scene.feedback, model.n, scene.feedback.q.domain.low
+    y, u, upsets = scene.level[None].tensor_split([n, n + len(model.signals.inputs)], 1)
+
+    def law(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        u, kept = feedback.forward(torch.cat([x[:, :n], upsets], 1).to(like), kept)
+        return torch.cat([u.double(), upsets], 1), kept
+
+    x, kept = (
+        model.rest_state(y, scene.level[None, n:]),
+        feedback.at_rest(torch.cat([y, upsets], 1).to(like), u.to(like)),
+    )
+    for number in range(_LONGEST // (2 * _CHUNK)):
+        path, inputs, kept = roll_out(law, lambda x, u: model.advance(x, u, model.witness[0]), x, kept, _CHUNK)
+        x, moved = path[-1], (path.amax(0) - path.amin(0))[:, :n] / model.width
+        if number * _CHUNK > model.dead_time() and moved.max() < _STILL * _STEP / 10:
+            break
+    is_near = (state_change(y, x[:, :n], model.is_angle).abs() <= model.width).all()
+    return torch.cat([x[0, :n], inputs.mean(0)[0]]) if is_near else scene.level
 
 
 def _has_settled(signals: Tensor, watched: list[int], runs: int, dead_time: int) -> bool:

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from neuralq.data.motion import change
-from neuralq.data.regression import least_squares, thin
-from neuralq.surrogates.fitting import Identified
+from neuralq.data.regression import least_squares, standardise, thin
+from neuralq.surrogates.fitting import Identified, lasting
 from neuralq.surrogates.linear import LinearLaw
 from neuralq.surrogates.sums import steps_of
 
 LAGS = 2  # enough for a PID with a filter
 _REVEALED = 0.1  # of the input's changes: the most that a law may leave unexplained in a typical row
 _RELIED = 0.1  # of an input's variance
+_WHITE = 0.1  # the correlation of a row with the next
 _MOST_SIGNALS = 12
 
 
@@ -68,12 +69,13 @@ def logged_law(found: Identified) -> Recursion | None:
         if all(mine < _REVEALED * other for mine, other in zip(left, blind, strict=True)):
             laws[: 1 + lags] = torch.stack(weights, 1).view(1 + lags, n + m, m) * scale[n:] / scale[:, None]
             return Recursion(laws[:, :n], -laws[:, :n], laws[1:, n:])
-    explained = (model.offsets(rows.states) @ model.feedback[:m].T).var(0) / scale[n:].square()
-    if model.partial or not model.signals.hold or explained.max() < _RELIED or not found.probing.surprises.all():
+    fed = model.offsets(rows.states) @ model.feedback[:m].T
+    # An excitation that dwells moves the state, which then seems to cause it.
+    is_white = lasting(standardise(rows.inputs[:, :m] - fed), torch.arange(len(rows))).abs().max() < _WHITE
+    if model.partial or not is_white or (fed.var(0) / scale[n:].square()).max() < _RELIED:
         return None
     laws[0, :n] = model.feedback[:m].T
-    is_white = (target.var(0) > 1).all()  # or the state would seem to cause the input that moved it
-    return Recursion(laws[:, :n], -laws[:, :n], laws[1:, n:]) if is_white else None
+    return Recursion(laws[:, :n], -laws[:, :n], laws[1:, n:])
 
 
 def _typical_fit(columns: Tensor, target: Tensor) -> tuple[Tensor, float]:

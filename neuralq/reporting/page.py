@@ -147,13 +147,13 @@ class _Parts:
         peaks.add("band", _band(largest_gain(worst.sensitivity), math.sqrt(FOLDS - 1)).clip(1e-30), fit=False)
         for loop in sorted(scene.loops, key=lambda each: each is worst):
             style, opened = "learned" if loop is worst else "other", loop.opened()
-            peaks.add(style, largest_gain(loop.sensitivity[0]).clamp(0.03, 100))
+            peaks.add(style, _within(largest_gain(loop.sensitivity[0]).numpy(), 0.02, 100))
             turned = np.degrees(np.unwrap(np.angle(opened)))
             crossing = np.abs(np.log(np.abs(opened) + 1e-300)).argmin(1)
             turned -= 360 * np.ceil(turned[np.arange(self.m), crossing] / 360)[:, None]
             for size, angle in zip(np.abs(opened)[:2], turned, strict=False):
-                gain.add(style, np.where((size > 0.01) & (size < 100), size, np.nan))
-                phase.add(style, np.where((angle > -450) & (angle < 90), angle, np.nan))
+                gain.add(style, _within(size, 0.01, 100))
+                phase.add(style, _within(angle, -450, 90))
         for loop in scene.loops:
             level = loop.jury.plant.origin
             where = [(self.names[i], float(level[i])) for i in scene.watched[:2]]
@@ -183,6 +183,10 @@ def _band(models: torch.Tensor, stretch: float = 1.0) -> np.ndarray:
     """Two standard errors to each side of the estimate, which is the first."""
     error = stretch * (models[1:] - models[0]).square().mean(0).sqrt().nan_to_num(1e30)
     return torch.stack([models[0] - 2 * error, models[0] + 2 * error]).numpy()
+
+
+def _within(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    return np.where((values > low) & (values < high), values, np.nan)
 
 
 def _advised(advice: Advice) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The best PID on a surrogate: the largest integral gain within a peak sensitivity, as Åström and Hägglund tune."""
+"""The best PID on a surrogate: the least error after a load, within a peak sensitivity."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from neuralq.surrogates.robustness import MOST_PEAK, Integrating, Jury
 
 FILTER = 10  # the derivative time over its filter's
 _JITTER = 0.2  # the most noise on the input, over its logged spread
-_RATIOS = (1e-9, 0.02, 0.06, 0.15, 0.3)  # of the derivative time to the integral time
+_RATIOS = (1e-9, 0.02, 0.06, 0.2, 0.6)  # of the derivative time to the integral time
 _CLASSES = 12
 _DETUNINGS = (1, 1.3, 1.7, 2.2, 3, 5, 10)
 _MOST_LOOPS = 4
@@ -92,7 +92,10 @@ def _tuned(juries: list[Jury], output: int, pair: int, noise: float, peak: float
         worst = (np.maximum(1, np.abs(loops)) / nearness).max((-1, -2))  # of the sensitivity and its complement
         excess = np.maximum(worst / peak, (np.abs(gains[:, None] * shapes[:, -1]) / loudest) ** 0.25)
         i, j = np.nonzero(worst < MOST_PEAK)
-        order = np.argsort(np.where(excess[i, j] <= 1, -np.abs(gains[i]) / integral[j], excess[i, j]))
+        # The rises and falls of a load step's spectrum add up to about the integral of |error|.
+        spectra = sizes / nearness[i, j] / np.abs(difference)
+        errors = np.maximum(np.abs(np.diff(spectra)).sum(-1).mean(-1), integral[j] / np.abs(gains[i]))
+        order = np.lexsort([errors, np.maximum(excess[i, j], 1)])
         i, j = i[order], j[order]
         returns = 1 + loops[i, j]
         turns = np.angle(returns[..., 1:] * returns[..., :-1].conj()).sum(-1)
@@ -112,11 +115,11 @@ def _tuned(juries: list[Jury], output: int, pair: int, noise: float, peak: float
     if not (coarse := next(filter(is_stable, ranked(np.r_[gains, -gains], integrals, np.array(_RATIOS))), None)):
         return None
     fine = coarse
-    for factors in np.outer([1, 0.4, 0.12], np.linspace(-1, 1, 7)):
+    for factors in np.outer([1.5, 1, 0.4, 0.12], np.linspace(-1, 1, 7)):
         fine, *_ = ranked(
             fine.gain * (gains[1] / gains[0]) ** factors,
             fine.integral * (integrals[1] / integrals[0]) ** factors,
-            np.minimum(fine.derivative / fine.integral * 2.5**factors, 0.5),
+            np.r_[_RATIOS[0], np.minimum(max(fine.derivative / fine.integral, _RATIOS[1]) * 3**factors, 2)],
         ) or [fine]
     return fine if is_stable(fine) else coarse
 
