@@ -14,7 +14,7 @@ from neuralq.surrogates.surrogate import Surrogate
 _STEP = 0.05  # of the log's range
 _LOAD = 0.3  # of the input's logged spread
 _SHOWN = 2  # steps of each sort
-_CHUNK, _LONGEST = 25, 600  # rows
+_CHUNK, _LONGEST = 25, 500  # rows
 _STILL = 0.02  # of a run's whole motion, in its last third
 
 

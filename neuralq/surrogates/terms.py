@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from functools import partial
+from functools import lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -51,16 +52,12 @@ class Terms(nn.Module):
         if not len(self):
             return variables[..., :0]
         # With the rows last, each simple function is one run of memory. Only those that are used are computed.
-        factors = [[place - 1 for place in term if place] for term in self.factors.tolist()]
         count, flat = len(self.scale), variables.reshape(-1, len(self.scale))
+        wanted, columns = _layout(tuple(map(tuple, self.factors.tolist())), count)
         signs = None if signs is None else signs.reshape(-1, count).T
-        kinds = self._kinds(flat.T.contiguous(), signs, {place // count for term in factors for place in term})
+        kinds = self._kinds(flat.T.contiguous(), signs, wanted)
         atoms = torch.cat([torch.ones_like(flat[:, :1].T), *kinds.values()])
-        order = {kind: 1 + i * count for i, kind in enumerate(kinds)}
-        columns = itertools.zip_longest(
-            *([order[at // count] + at % count for at in term] for term in factors), fillvalue=0
-        )
-        first, *others = (atoms.index_select(0, torch.tensor(each)) for each in columns)
+        first, *others = (atoms.index_select(0, torch.from_numpy(each)) for each in columns)
         for other in others:
             first *= other
         return first.T.reshape(*variables.shape[:-1], -1)
@@ -141,3 +138,13 @@ class Terms(nn.Module):
         kinds = [lambda: z, phase.sin, phase.cos, sign, lambda: (1 - sign().abs()) * (signs is None)]
         kinds += [lambda: variables.abs() / scale, *(partial(hinge, knot) for knot in range(len(self.knots)))]
         return {kind: kinds[kind]() for kind in sorted(wanted)}
+
+
+@lru_cache(maxsize=64)
+def _layout(factors: tuple[tuple[int, ...], ...], count: int) -> tuple[set[int], list[np.ndarray]]:
+    """The kinds of function that are used; and for each factor of the terms, its places among only those."""
+    used = [[place - 1 for place in term if place] for term in factors]
+    kinds = {place // count for term in used for place in term}
+    order = {kind: 1 + i * count for i, kind in enumerate(sorted(kinds))}
+    columns = itertools.zip_longest(*([order[at // count] + at % count for at in term] for term in used), fillvalue=0)
+    return kinds, [np.array(each) for each in columns]
