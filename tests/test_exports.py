@@ -58,6 +58,7 @@ def test_onnx_takes_the_same_steps_and_outlasts_bad_readings(name, tmp_path, rng
     q, asks = saved(name), name not in ("mlp", "outputs", "scheduled")
     nq.export_onnx(q, tmp_path / "q.onnx", applied=asks, flags=asks)
     session, controller = onnxruntime.InferenceSession(tmp_path / "q.onnx"), q.controller()
+    limits = q.problem.box(controller.inputs, 1)[:2]
     state = {each.name: np.zeros((2, each.shape[1]), "f") for each in session.get_inputs() if each.name == "state"}
 
     def run(y, given):
@@ -74,7 +75,7 @@ def test_onnx_takes_the_same_steps_and_outlasts_bad_readings(name, tmp_path, rng
         np.testing.assert_allclose(u, controller(y, **given), rtol=1e-3, atol=1e-4)
         held, bad = run(y * np.nan, given)
         assert not asks or (flag in (0, 2) and bad == 1)
-        assert not (state or asks) or np.allclose(held, u if state else given["applied"], atol=1e-6)
+        assert not (state or asks) or np.allclose(held, u if state else given["applied"].clip(*limits), atol=1e-6)
 
 
 def test_every_function_of_a_formula_exports(tmp_path, rng):
@@ -262,6 +263,4 @@ def test_a_state_space_keeps_a_goal_that_is_not_zero():
     plant, system = control.ss(A, B, np.eye(2), 0, **names).sample(0.05), nq.to_control(q)
     loop = control.interconnect([plant, system], inplist=[], outlist=["x1", "x2"], check_unused=False)
     assert isinstance(system, control.StateSpace)
-    assert control.input_output_response(loop, 0.05 * np.arange(300)).outputs.ravel()[-1] == pytest.approx(
-        0.3, rel=1e-3
-    )
+    assert control.input_output_response(loop, 0.05 * np.arange(300)).outputs[0, -1] == pytest.approx(0.3, rel=1e-3)

@@ -52,7 +52,7 @@ def export_c(q: QFunction, folder: str | PathLike[str], *, double: bool = False)
     step, graph = Step(q), Graph()
     with torch.no_grad():
         vectors = _vectors(step)
-        levels = [*step.middle, torch.zeros(3), torch.zeros(step.size)]
+        levels = [*step.levels, torch.zeros(3), torch.zeros(step.size)]
         inputs = [
             graph.inputs(each.double().numpy(), level.numpy())[None]
             for each, level in zip(vectors.arguments, levels, strict=True)
@@ -71,7 +71,7 @@ def export_c(q: QFunction, folder: str | PathLike[str], *, double: bool = False)
         "step": step,
         "double": double,
         "loops": loops,
-        "levels": [each.tolist() for each in levels[:4]],
+        "levels": torch.cat(step.levels).tolist(),
         "limits": np.stack([lowest, highest], 1).tolist(),
         "tolerance": (tolerance + 2 * spacing).tolist(),
         "vectors": torch.cat([*vectors.arguments[:5], vectors.inputs], 1).tolist(),

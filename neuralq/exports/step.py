@@ -15,11 +15,13 @@ _MOST_COMPARED = 8  # entries of a state; the landmarks of a longer one would ou
 class Step(nn.Module):
     """The state is zero at a reset. It holds whether it runs, whether any disturbance was read, and then the memory.
 
-    The memory counts from `centre`, or single precision would lose a small change of a large signal.
+    A signal far from zero counts from its level, or single precision would lose its small changes.
 
     Attributes:
         names: of the signals in each argument.
-        middle: a usual value of each argument, which single precision holds exactly.
+        middle: a usual value of each argument.
+        levels: that value where it is far from zero, and else zero. Either is taken off a float with no rounding.
+        centre: the memory at rest at those levels.
         size: of the state.
     """
 
@@ -43,7 +45,9 @@ class Step(nn.Module):
         self.tracked, y = [signals.states.index(name) for name in track], (domain.low + domain.high) / 2
         u = domain.holding(y) if domain.memory.depth and not domain.inputs.finite else domain.inputs.centre
         self.middle = [each.float().to(y) for each in (y, y[self.tracked], domain.usual_disturbance, u)]
-        self.register_buffer("centre", self.feedback.at_rest(torch.cat(self.middle[:3]), self.middle[3]))
+        ranges = torch.cat(domain.ranges()).split([len(each) for each in self.middle])
+        self.levels = [each * (each.abs() > 2 * size) for each, size in zip(self.middle, ranges, strict=True)]
+        self.register_buffer("centre", self.feedback.at_rest(torch.cat(self.levels[:3]), self.levels[3]))
         self.marks = 1 + bool(signals.disturbances)
         self.size = len(self.centre) and self.marks + len(self.centre)
 
