@@ -12,7 +12,7 @@ from problems import UNIT_COST, held_log, recording, relative, write_csv
 
 import neuralq as nq
 from neuralq.data import recording as recording_module
-from neuralq.data.readers import tables
+from neuralq.data.readers import table
 
 X, U = held_log(rows=40)
 TIME = 0.05 * np.arange(40)
@@ -150,6 +150,6 @@ def test_a_log_streamed_from_disk_gives_the_same_answer(tmp_path, monkeypatch, p
         return nq.fit(q, data).gain
 
     whole = gain()
-    monkeypatch.setattr(tables, "_FRAME_ROWS", 7001)
+    monkeypatch.setattr(table, "FRAME_ROWS", 7001)
     monkeypatch.setattr(recording_module, "_ROWS_IN_MEMORY", 10_000)
     assert relative(gain(), whole) < 1e-8

@@ -32,7 +32,7 @@ class Section(BaseModel):
 
 class LogSection(Section):
     files: list[str] | str
-    time: Column | None = None
+    time: Column | Annotated[list[Column], Field(min_length=1, max_length=2)] | None = None
     period: Positive | None = None
     states: Columns | None = None
     outputs: Columns | None = None
@@ -43,6 +43,7 @@ class LogSection(Section):
     rewards: Column | None = None
     costs: Column | None = None
     terminals: Column | None = None
+    decimal: Literal[".", ","] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -80,6 +81,13 @@ class ExcitationSection(Section):
     pulses: PulsesSection | None = None
     feedback: list[list[float]] | None = None
     hold: bool | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, rows in self.given("feedback", "frequencies").items():
+            if len({len(row) for row in rows if isinstance(row, list)}) > 1:
+                raise ValueError(f"the rows of {key} differ in length. Give each input a row of the same length")
+        return self
 
 
 class GymSection(Section):

@@ -1,91 +1,90 @@
 """A starting config from a log's columns."""
 
 import json
-import keyword
+import math
 import os
-import re
 from pathlib import Path
+from typing import Any
 
-from neuralq.data.readers.tables import open_table
-from neuralq.errors import InputError
+from neuralq.cli.roles import Roles, Signal, guess_roles
+from neuralq.data.motion import steps_to_move
+from neuralq.data.readers.logs import read_log
+from neuralq.data.recording import Recording
 
-_TIME = re.compile(r"^(t|time|timestamp|date_?time|date|seconds|secs?)(_|$)")
-_INPUT = re.compile(r"^u\d*$|input|torque|force|thrust|volt|heater|valve|pwm|duty|command|cmd|action|control")
-_IGNORED = re.compile(r"set_?point|reference|^ref|^(episode|trajectory|run|index|unnamed)")
-
-_TEMPLATE = """\
-# A starting point, guessed from the column names. Check each line, then: neuralq train {config}
-
-[log]
-files = [{log}]
-{clock}
-# The full state. If a part of it, such as a velocity, is not measured, write outputs in place of states.
-states = {states}
-# What the controller will set.
-inputs = {inputs}
-hold = true  # each input was held until the next row; false if the rows sample a smooth signal
-{unused}
-[problem]
-# This steers to the middle of the log, and weighs each signal by its range there. Put in your own goal.
-cost = "{cost}"
-# A rate per unit of time: about one over the time that the controller should look ahead.
-discount = {discount:.2g}
-# angles = ["{first}"]
-# limits = {limits}
-"""
+Ranges = dict[str, tuple[float, float]]
 
 
 def starting_config(log: Path, config: Path) -> str:
-    from neuralq.data.motion import steps_to_move
-    from neuralq.data.readers.logs import read_log
-
-    table = open_table(log, [])
-    columns: dict[str, str | int] = {}
-    for place, cell in enumerate(map(str, table.header)):
-        name = re.sub(r"[^a-z0-9]+", "_", re.sub(r"\s*[(\[]\D.*", "", cell).lower()).strip("_")
-        name = (
-            name if name.isidentifier() and not keyword.iskeyword(name) and name not in columns else f"column_{place}"
-        )
-        if cell:
-            columns[name] = place if cell == f"column {place}" else cell
-    time = next((columns.pop(name) for name in list(columns) if _TIME.search(name)), None)
-    unused = [columns.pop(name) for name in list(columns) if _IGNORED.search(name)]
-    if len(columns) < 2:
-        raise InputError(f"{log} has too few columns. A log needs at least one measured signal and one input.")
-    inputs = {name: column for name, column in columns.items() if _INPUT.search(name)}
-    inputs = inputs if 0 < len(inputs) < len(columns) else dict([list(columns.items())[-1]])
-    states = {name: column for name, column in columns.items() if name not in inputs}
-    data = read_log(log, states=states, inputs=inputs, time=time, period=1.0 if time is None else None)
-    rows = data.excerpt()
-    ranges = [(float(each.min()), float(each.max())) for each in (*rows.states.T, *rows.inputs.T)]
-    terms = [
-        f"{'0.1*' * (name in inputs)}(({name} - {(low + high) / 2:.4g})/{(high - low) / 2 or 1:.2g})**2".replace(
-            "- -", "+ "
-        )
-        for name, (low, high) in zip([*states, *inputs], ranges, strict=True)
-    ]
-    limits = (
-        f"{name} = [{low:.4g}, {high:.4g}]" for name, (low, high) in zip(inputs, ranges[len(states) :], strict=True)
-    )
-    return _TEMPLATE.format(
-        config=config,
-        log=_quoted(Path(os.path.relpath(log, config.parent)).as_posix()),
-        clock="period = 1.0  # no time column was found, so time counts rows"
-        if time is None
-        else f"time = {_quoted(time)}",
-        states=_table(states),
-        inputs=_table(inputs),
-        unused=f"# Not used: {', '.join(map(_quoted, unused))}\n" if unused else "",
-        cost=" + ".join(terms),
-        discount=0.05 / (steps_to_move(rows, data.low != data.low) * data.period),
-        first=next(iter(states)),
-        limits=f"{{ {', '.join(limits)} }}",
-    )
+    roles = guess_roles(log)
+    is_partial = bool(roles.tracked) or (len(roles.measured) == 1 and not roles.inputs[0].is_switch)
+    clock = {"time": roles.time if len(roles.time) > 1 else roles.time[0]} if roles.time else {}
+    arguments: dict[str, Any] = {
+        **(clock or {"period": roles.period or 1.0}),
+        "outputs" if is_partial else "states": {each.name: each.column for each in roles.measured},
+        "inputs": {each.name: each.column for each in roles.inputs},
+        **({} if roles.trajectory is None else {"trajectory": roles.trajectory}),
+    }
+    data = read_log(log, **arguments)
+    remarks = {
+        "period": "The time between rows."
+        if roles.period
+        else "No time could be read, so this counts rows. Correct it.",
+        "states": "The full state. If a part of it, such as a velocity, is not measured, write outputs for states.",
+        "outputs": "What is measured.",
+        "inputs": "What the controller will set.",
+    }
+    lines = [f"# A starting point, guessed from the columns. Check each line, then: neuralq train {_toml(str(config))}"]
+    lines += ["", "[log]", f"files = {_toml([Path(os.path.relpath(log, config.parent)).as_posix()])}"]
+    for key, value in arguments.items():
+        lines += [*[f"# {remarks.get(key)}"] * (key in remarks), f"{key} = {_toml(value)}"]
+    lines.append("hold = true  # each input was held until the next row; false if the rows sample a smooth signal")
+    if roles.unused:
+        lines.append(f"# Not used: {_toml(roles.unused)[1:-1]}. List any that drives the plant under disturbances.")
+    return "\n".join([*lines, "", "[problem]", *_problem(roles, data), ""])
 
 
-def _quoted(value: str | int) -> str:
+def _problem(roles: Roles, data: Recording) -> list[str]:
+    rows, signals = data.excerpt(), roles.measured + roles.inputs
+    columns = zip(signals, (*rows.states.T, *rows.inputs.T), strict=True)
+    ranges = {signal.name: (float(each.min()), float(each.max())) for signal, each in columns}
+    if roles.tracked:
+        goal = ["# These follow the set points that you give the controller."]
+        goal += [f"track = {_toml([each.name for each in roles.tracked])}"]
+    else:
+        terms = (_term(each.name, *ranges[each.name], 0.1 if each in roles.inputs else 1) for each in signals)
+        goal = [
+            "# This steers to the middle of the log, and weighs each signal by its range there. Put in your own goal.",
+            f"cost = {_toml(' + '.join(terms))}",
+            "# A rate per unit of time: about one over the time that the controller should look ahead.",
+            f"discount = {0.05 / (steps_to_move(rows, data.low != data.low) * data.period):.2g}",
+            f"# angles = {_toml([roles.measured[0].name])}",
+        ]
+    return [*goal, _input_set(roles.inputs, ranges)]
+
+
+def _input_set(inputs: list[Signal], ranges: Ranges) -> str:
+    if all(each.is_switch for each in inputs):
+        return f"choices = {_toml({each.name: [0, 1] for each in inputs})}"
+    if all(each.is_percent for each in inputs):
+        return f"limits = {_toml({each.name: [0, 100] for each in inputs})}"
+    limits = {each.name: [_rounded(end, *ranges[each.name]) for end in ranges[each.name]] for each in inputs}
+    return f"# limits = {_toml(limits)}"
+
+
+def _term(name: str, low: float, high: float, weight: float) -> str:
+    middle = _rounded((low + high) / 2, low, high)
+    departure = f"({name} {'+' if middle < 0 else '-'} {abs(middle):.15g})"
+    return f"{f'{weight}*' * (weight != 1)}({departure}/{(high - low) / 2 or 1:.2g})**2"
+
+
+def _rounded(value: float, low: float, high: float) -> float:
+    """To a thousandth of the range or finer, however far that lies from zero."""
+    return round(value, 3 - math.floor(math.log10(high - low or 1)))
+
+
+def _toml(value: Any) -> str:
+    """On one line, which tomli_w does not offer."""
+    if isinstance(value, dict):
+        pairs = (f"{key if key.isascii() else _toml(key)} = {_toml(each)}" for key, each in value.items())
+        return f"{{ {', '.join(pairs)} }}"
     return json.dumps(value, ensure_ascii=False)
-
-
-def _table(columns: dict[str, str | int]) -> str:
-    return f"{{ {', '.join(f'{name} = {_quoted(column)}' for name, column in columns.items())} }}"

@@ -1,16 +1,20 @@
 """Turning raw columns into trajectories: cut at gaps, never bridged, with a count of what is left out."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from neuralq.data.clock import longest_step, unrounded
 from neuralq.data.glitches import bad_readings
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
+
+_CONFLICT = "time stamps repeated with other values cut the trajectory"
 
 
 @dataclass(frozen=True)
@@ -29,71 +33,126 @@ class Block:
     costs: np.ndarray | None = None
     ends: np.ndarray | None = None
 
+    def __getitem__(self, index: slice | np.ndarray) -> "Block":
+        given = {name: each for name, each in vars(self).items() if each is not None}
+        return Block(**{name: each[..., index, :] if each.ndim > 1 else each[index] for name, each in given.items()})
 
-def clean(blocks: Iterable[Block], source: str, notes: list[str]) -> Iterator[Rows]:
-    """Clean one file's or one array's blocks, appending to `notes` what was left out or cut."""
-    counts: Counter[str] = Counter()
-    last_time, last_label, last_row, last_episode = np.nan, None, None, 0
-    broken, longest, origin, total, ended, usual = True, None, None, 0, 0, 1.0
-    for block in blocks:
-        total += len(block.time)
-        signals = np.concatenate([block.states, block.inputs], -1)
-        whole = np.isfinite(block.time) & np.isfinite(signals).all(-1).reshape(-1, len(block.time)).all(0)
-        for extra in (block.costs, block.ends):
-            whole &= True if extra is None else np.isfinite(extra)
-        ends = np.zeros(len(whole), dtype=bool) if block.ends is None else _flags(block.ends, source)
-        episodes, ended = ended + np.cumsum(ends) - ends, ended + int(ends.sum())
-        counts["rows with an empty or non-finite cell were left out"] += int((~whole).sum())
-        glitches = bad_readings(block.states, block.inputs, whole, block.labels)
-        counts["readings far outside their signal's range were left out"] += int(glitches.sum())
-        whole &= ~glitches
-        after_hole = np.concatenate([[broken], ~whole[:-1]])[whole]
-        broken = not whole[-1]
-        if not whole.any():
-            continue
-        time, signals, labels = block.time[whole], signals[..., whole, :], block.labels[whole]
-        steps = np.diff(time, prepend=last_time)
-        relabelled = np.concatenate([[labels[0] != last_label], labels[1:] != labels[:-1]])
-        relabelled |= np.diff(episodes[whole], prepend=last_episode) > 0
-        if longest is None and (steps[~relabelled] > 0).any():
-            longest, usual = _longest_step(taken := steps[~relabelled & (steps > 0)]), float(np.median(taken))
-        origin = time[0] if origin is None else origin
-        gap = ~relabelled & (steps > (longest or np.inf))
-        backward = ~relabelled & (steps < 0)
-        repeated = ~relabelled & (steps == 0)
-        before = np.roll(signals, 1, -2)
-        before[..., 0, :] = np.nan if last_row is None else last_row
-        conflict = repeated & (signals != before).any(-1).reshape(-1, len(time)).any(0)
-        last_time, last_label, last_row, last_episode = time[-1], labels[-1], signals[..., -1, :], episodes[whole][-1]
-        counts["gaps in time cut the trajectory"] += int(gap.sum())
-        counts["steps back in time began a new trajectory"] += int(backward.sum())
-        counts["repeated rows were left out"] += int((repeated & ~conflict).sum())
-        counts[_CONFLICT] += int(conflict.sum())
-        # Two different rows under one stamp cannot both be on time, so nothing is joined across them.
-        starts = relabelled | gap | backward | after_hole | conflict
-        keep = ~repeated | starts
-        if keep.any():
-            kept = torch.from_numpy(signals[..., keep, :])
-            n = block.states.shape[-1]
-            rows = Rows(
-                time=torch.from_numpy(time[keep] - origin),
-                states=kept[..., :n].contiguous(),
-                inputs=kept[..., n:].contiguous(),
-                starts=torch.from_numpy(starts[keep]),
-                number=torch.arange(int(keep.sum())),
-                costs=None if block.costs is None else torch.from_numpy(block.costs[whole][keep]),
-            )
-            yield rows if block.ends is None else _with_endings(rows, torch.from_numpy(ends[whole][keep]), usual)
-    if counts[_CONFLICT] > 0.2 * total:
+    @property
+    def signals(self) -> np.ndarray:
+        return np.concatenate([self.states, self.inputs], -1)
+
+    def is_whole(self) -> np.ndarray:
+        cells = np.isfinite(self.signals).all(-1).reshape(-1, len(self.time))
+        others = [np.isfinite(each) for each in (self.time, self.costs, self.ends) if each is not None]
+        return cells.all(0) & np.all(others, 0)
+
+
+def clean(blocks: Iterable[Block], source: str, notes: list[str], held: Sequence[str]) -> Iterator[Rows]:
+    """Clean one file's or one array's blocks, appending to `notes` what was left out or cut.
+
+    `held` names the leading inputs, if they last from row to row.
+    """
+    cleaner = _Cleaner(source, held)
+    for block in _oldest_first(iter(blocks)):
+        if (rows := cleaner.clean(block)) is not None:
+            yield rows
+    if (conflicts := cleaner.counts[_CONFLICT]) > 0.2 * cleaner.total:
         raise InputError(
-            f"{source}: {counts[_CONFLICT]:,} of {total:,} rows repeat the time of the row before with other "
+            f"{source}: {conflicts:,} of {cleaner.total:,} rows repeat the time of the row before with other "
             "values. If the clock is too coarse, give period in place of time; if trajectories are "
             "interleaved, sort the rows by trajectory."
         )
-    notes.extend(f"{source}: {count:,} {what}." for what, count in counts.items() if count)
+    notes.extend(f"{source}: {count:,} {what}." for what, count in cleaner.counts.items() if count)
 
 
-_CONFLICT = "time stamps repeated with other values cut the trajectory"
+def _oldest_first(blocks: Iterator[Block]) -> Iterable[Block]:
+    if (first := next(blocks, None)) is None:
+        return []
+    steps, blocks = np.diff(first.time), itertools.chain([first], blocks)
+    if (steps < 0).sum() > 3 * (steps > 0).sum():
+        return [each[::-1] for each in blocks][::-1]
+    return blocks
+
+
+class _Cleaner:
+    """What one block hands on to the next."""
+
+    def __init__(self, source: str, held: Sequence[str]) -> None:
+        self.source, self.held, self.counts = source, held, Counter[str]()
+        self.total, self.ended, self.stride = 0, 0, 0
+        self.longest, self.usual = np.inf, 1.0
+        self.last: Block | None = None  # the last row that was kept
+        self.last_place, self.last_episode, self.origin, self.shift = -np.inf, 0, 0.0, 0.0
+
+    def clean(self, block: Block) -> Rows | None:
+        ends = np.zeros(len(block.time), dtype=bool) if block.ends is None else _flags(block.ends, self.source)
+        episodes, whole = self.ended + np.cumsum(ends) - ends, self._usable(block)
+        places = self.total + np.flatnonzero(whole)
+        self.total, self.ended = self.total + len(whole), self.ended + int(ends.sum())
+        if not whole.any():
+            return None
+        block, episodes = block[whole], episodes[whole]
+        if self.last is None:
+            self.last, self.origin = replace(block[:1], time=np.array([np.nan])), block.time[0]
+        relabelled = block.labels != np.concatenate([self.last.labels, block.labels[:-1]])
+        relabelled |= np.diff(episodes, prepend=self.last_episode) > 0
+        time, steps = self._times(block, np.where(relabelled, np.nan, np.diff(block.time, prepend=self.last.time)))
+        changed = np.diff(block.signals, axis=-2, prepend=self.last.signals).any(-1).reshape(-1, len(time)).any(0)
+        # Two different rows under one stamp cannot both be on time, so nothing is joined across them.
+        cuts = {
+            "gaps in time cut the trajectory": steps > self.longest,
+            "steps back in time began a new trajectory": steps < 0,
+            _CONFLICT: (steps == 0) & changed,
+        }
+        self.counts.update({what: int(where.sum()) for what, where in cuts.items()})
+        starts = relabelled | (np.diff(places, prepend=self.last_place) > self.stride) | np.any([*cuts.values()], 0)
+        self.counts["repeated rows were left out"] += int(((steps == 0) & ~changed).sum())
+        self.last, self.last_place, self.last_episode = block[-1:], places[-1], episodes[-1]
+        keep = (steps != 0) | starts
+        return self._rows(replace(block, time=time)[keep], starts[keep]) if keep.any() else None
+
+    def _usable(self, block: Block) -> np.ndarray:
+        whole = block.is_whole()
+        self.stride = self.stride or _stride(whole)
+        if self.stride > 1:
+            self._require_held(block, whole)
+        why = f", as only one in {self.stride} is complete" if self.stride > 1 else ""
+        self.counts[f"rows with an empty or non-finite cell were left out{why}"] += int((~whole).sum())
+        glitches = bad_readings(block.states, block.inputs, whole, block.labels)
+        self.counts["readings far outside their signal's range were left out"] += int(glitches.sum())
+        return whole & ~glitches
+
+    def _require_held(self, block: Block, whole: np.ndarray) -> None:
+        latest = np.maximum.accumulate(np.where(whole, np.arange(len(whole)), 0))
+        for name, values in zip(self.held, block.inputs.T, strict=False):
+            if (np.abs(values - values[latest]) > 0).sum() > 0.1 * whole.sum():
+                raise InputError(
+                    f"{self.source}: only one row in {self.stride} is complete, and {name} changes between those. "
+                    "Log every signal as often as the input changes, or leave the slower ones out."
+                )
+
+    def _times(self, block: Block, stamped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's time from the start, and the step into it."""
+        steps = unrounded(stamped, block.states.reshape(-1, *block.states.shape[-2:])[0])
+        shifts = self.shift + np.nancumsum(steps - stamped)
+        self.shift = shifts[-1]
+        self.counts["rounded time stamps were spaced evenly"] += int((np.abs(steps - stamped) > 0).sum())
+        if self.longest == np.inf and (steps > 0).any():
+            self.longest, self.usual = longest_step(taken := steps[steps > 0]), float(np.median(taken))
+        return block.time - self.origin + shifts, steps
+
+    def _rows(self, block: Block, starts: np.ndarray) -> Rows:
+        time, x, u = (torch.from_numpy(np.ascontiguousarray(each)) for each in (block.time, block.states, block.inputs))
+        costs = None if block.costs is None else torch.from_numpy(block.costs)
+        rows = Rows(time, x, u, torch.from_numpy(starts), torch.arange(len(time)), costs)
+        return rows if block.ends is None else _with_endings(rows, torch.from_numpy(block.ends == 1), self.usual)
+
+
+def _stride(whole: np.ndarray) -> int:
+    """Where some signals are logged at a slower rate, the rows from one complete row to the next."""
+    gaps = np.diff(np.flatnonzero(whole))
+    usual = int(np.median(gaps)) if len(gaps) > 3 else 1
+    return usual if usual > 1 and (gaps == usual).mean() > 0.8 else 1
 
 
 def _flags(values: np.ndarray, source: str) -> np.ndarray:
@@ -114,10 +173,3 @@ def _with_endings(rows: Rows, ends: Tensor, period: float) -> Rows:
         costs=None if rows.costs is None else rows.costs * ~added,
         terminal=added,
     )
-
-
-def _longest_step(steps: np.ndarray) -> float:
-    """On a regular clock one lost row is a gap. On an irregular one, only an outlying step is."""
-    low, middle, high = np.quantile(steps, [0.25, 0.5, 0.75], method="lower")
-    regular = np.mean(np.abs(steps - middle) < 0.1 * middle) > 0.4
-    return 1.6 * middle if regular else max(1.6 * middle, high + 3 * (high - low))

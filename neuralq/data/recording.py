@@ -14,6 +14,7 @@ import torch
 
 from neuralq.data import ranks
 from neuralq.data.cleaning import Block, clean
+from neuralq.data.clock import in_seconds
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 
@@ -22,6 +23,7 @@ EXCERPT_ROWS = 65_536
 _ROWS_IN_MEMORY = 400_000
 _EXCERPT_NUMBERS = 600_000
 _EXCERPT_RUN = 1_024
+_ON_ONE_CLOCK = "Log every signal at the same times, or export them at one interval."
 _PARTIAL_RUN = 8_192  # where a memory stands in for the state, it needs longer runs to settle
 
 
@@ -36,6 +38,7 @@ class Signals:
         partial: the measured signals are outputs, not the full state.
         disturbances: signals that drive the plant and are measured, but are not ours to command. In a recording's
             rows they follow the inputs.
+        ports: where the plant was a python-control system, its own label for each name.
     """
 
     states: Sequence[str]
@@ -43,10 +46,15 @@ class Signals:
     hold: bool = True
     partial: bool = False
     disturbances: Sequence[str] = field(default_factory=list)
+    ports: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def driving(self) -> list[str]:
         return [*self.inputs, *self.disturbances]
+
+    @property
+    def held(self) -> Sequence[str]:
+        return self.inputs if self.hold else []
 
     def __post_init__(self) -> None:
         for key in ("states", "inputs", "disturbances"):  # so that equal names compare equal
@@ -123,6 +131,7 @@ class Recording:
         `rewards[T]` or `costs[T]` are those of the step from each row, and serve where the problem has no cost.
         `terminals[T]` is true where that step ends the process, so that nothing more is earned or paid.
         """
+        period = period and in_seconds(period)
         check_source(time, period, states, outputs)
         check_outcomes(rewards, costs, terminals, hold and not agents)
         several = not agents and (x.ndim == 3 if hasattr(x, "ndim") else np.ndim(x[0]) == 2)
@@ -146,7 +155,9 @@ class Recording:
         stamps = []
         for each_x, each_u, each_time in zip(xs, us, times, strict=True):
             rows = each_x.shape[:-1]
-            stamps.append(np.arange(rows[-1]) * float(period or 0) if time is None else _matrix(each_time).ravel())
+            stamps.append(
+                np.arange(rows[-1]) * float(period or 0) if time is None else _matrix(in_seconds(each_time)).ravel()
+            )
             wanted = ((*rows, len(signals.states)), (*rows, len(signals.driving)), rows[-1:])
             if (each_x.shape, each_u.shape, stamps[-1].shape) != wanted or not rows[-1]:
                 raise InputError(
@@ -167,7 +178,7 @@ class Recording:
         signal_columns = np.concatenate(stamps), np.concatenate(xs, -2), np.concatenate(us, -2)
         block = Block(*signal_columns, labels, outcomes, column(terminals, "terminals"))
         notes: list[str] = []
-        return cls(signals, [clean([block], "The arrays", notes)], notes=notes)
+        return cls(signals, [clean([block], "The arrays", notes, signals.held)], notes=notes)
 
     def __add__(self, other: "Recording") -> "Recording":
         """The trajectories of both, which must be of the same signals."""
@@ -270,7 +281,9 @@ class Recording:
     def _summarise(self, facts: list[dict[str, Any]]) -> None:
         stepping = sorted((each["period"], each["steps"]) for each in facts if each["steps"])
         if not stepping:
-            raise InputError(" ".join(["The recording has no two consecutive usable rows.", *self.notes]))
+            raise InputError(
+                " ".join(["The recording has no two consecutive usable rows.", *self.notes, _ON_ONE_CLOCK])
+            )
         counted = np.cumsum([steps for _, steps in stepping])
         shortest, middle, longest = (stepping[np.searchsorted(counted, s * counted[-1])][0] for s in (0.05, 0.5, 0.95))
         if self.signals.hold and longest > 1.5 * shortest:
@@ -328,5 +341,8 @@ def _with_column(tables: list[np.ndarray], columns: list[Any], name: str) -> lis
 def _matrix(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
-    array = np.asarray(values).astype(np.float64, copy=False)
+    try:
+        array = np.asarray(values).astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The arrays must hold numbers, and time may hold date-times: {error}.") from None
     return array[:, None] if array.ndim == 1 else array

@@ -11,10 +11,14 @@ import pandas as pd
 
 from neuralq.data import ranks
 from neuralq.data.cleaning import Block, clean
-from neuralq.data.readers.columns import BadCell, are_dates, matches, nanoseconds, numbers
-from neuralq.data.readers.tables import Table, open_table
+from neuralq.data.clock import in_seconds
+from neuralq.data.readers.columns import BadCell, matches, numbers
+from neuralq.data.readers.table import Request
+from neuralq.data.readers.tables import open_table
 from neuralq.data.readers.text import Column, Columns, name_columns
+from neuralq.data.readers.times import TimeColumn, is_half, joined
 from neuralq.data.recording import Recording, Signals, check_outcomes, check_source
+from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 
 
@@ -25,15 +29,16 @@ def read_log(
     states: Columns | None = None,
     outputs: Columns | None = None,
     disturbances: Columns | None = None,
-    time: Column | None = None,
+    time: Column | Sequence[Column] | None = None,
     period: float | None = None,
     hold: bool = True,
     trajectory: Column | None = None,
     rewards: Column | None = None,
     costs: Column | None = None,
     terminals: Column | None = None,
+    decimal: str | None = None,
 ) -> Recording:
-    """Read CSV, TSV, xlsx, Parquet, NPZ or MAT files. Each file is its own trajectory.
+    """Read CSV, TSV, xlsx, Parquet, NPZ, MAT or TDMS files. Each file is its own trajectory.
 
     Args:
         files: paths or glob patterns. Under `torch.distributed` they are shared out among the ranks.
@@ -41,21 +46,27 @@ def read_log(
         states: likewise, the full state.
         outputs: in place of `states`, where only a part of the state is measured.
         disturbances: likewise, signals that drive the plant and are measured, but are not ours to command.
-        time: the column of times, as numbers or as date-times (which count in seconds).
+        time: the column of times, as numbers or as date-times (which count in seconds); or a date and a time.
         period: in place of `time`, the time between rows.
         hold: a row's input was held until the next row. False: the rows sample a smooth input.
         trajectory: a column whose value changes where a new trajectory begins.
         rewards, costs: a column of either, for the step from each row. It serves where the problem has no cost.
         terminals: a column that is 1 or true where that step ends the process.
+        decimal: "." or ",", where the numbers leave it open.
     """
+    period = period and in_seconds(period)
     check_source(time, period, states, outputs)
+    if decimal not in (None, ".", ","):
+        raise InputError(f'decimal is {decimal!r}. Give "." or ",".')
     check_outcomes(rewards, costs, terminals, hold)
     measured, driven = name_columns(states or outputs or [], "x"), name_columns(inputs, "u")
     upsets = name_columns(disturbances or [], "d")
     signals = Signals(list(measured), list(driven), hold, outputs is not None, list(upsets))
-    columns = [*measured.values(), *driven.values(), *upsets.values()]
     outcomes = {"costs": costs if rewards is None else rewards, "ends": terminals}
     given = {name: column for name, column in outcomes.items() if column is not None}
+    columns = [*measured.values(), *driven.values(), *upsets.values(), *given.values()]
+    clock = [] if time is None else [time] if isinstance(time, str | int) else list(time)
+    request = Request([*columns, *clock, *([] if trajectory is None else [trajectory])], trajectory, decimal)
 
     def with_outcomes(block: Block) -> Block:
         """They are read as further inputs."""
@@ -65,16 +76,12 @@ def read_log(
             named["costs"] = -named["costs"]
         return replace(block, inputs=driving, **named)
 
+    def rows_of(path: Path) -> Iterator[Rows]:
+        blocks = _blocks(path, request, columns, len(measured), clock, period)
+        return clean(map(with_outcomes, blocks), path.name, notes, signals.held)
+
     notes: list[str] = []
-    parts = (
-        clean(
-            map(with_outcomes, _blocks(path, [*columns, *given.values()], len(measured), time, period, trajectory)),
-            path.name,
-            notes,
-        )
-        for path in find_files(files)[ranks.rank() :: ranks.count()]
-    )
-    return Recording(signals, parts, notes=notes, shared=True)
+    return Recording(signals, map(rows_of, find_files(files)[ranks.rank() :: ranks.count()]), notes=notes, shared=True)
 
 
 def find_files(files: str | PathLike[str] | Sequence[str | PathLike[str]]) -> list[Path]:
@@ -89,32 +96,27 @@ def find_files(files: str | PathLike[str] | Sequence[str | PathLike[str]]) -> li
 
 
 def _blocks(
-    path: Path, signals: list[Column], n: int, time: Column | None, period: float | None, label: Column | None
+    path: Path, request: Request, signals: list[Column], n: int, clock: list[Column], period: float | None
 ) -> Iterator[Block]:
-    columns = [*signals, *(column for column in (time, label) if column is not None)]
-    table = open_table(path, columns)
-    place = {column: _place(path, table, column) for column in columns}
-    if len(set(place.values())) < len(columns):
-        raise InputError(f"{path}: one column is used for two things among {columns}. Give each its own.")
-    read, origin, last_label = 0, None, ""
+    """The first `n` of the signals are measured."""
+    table = open_table(path, request)
+    place = {column: matches(table.header, column)[0] for column in request.columns}
+    if len(set(place.values())) < len(request.columns):
+        raise InputError(f"{path}: one column is used for two things among {request.columns}. Give each its own.")
+    read, last_label, times = 0, "", TimeColumn(table.decimal)
     try:
-        for frame in table.frames:
-            if frame.empty:
-                continue
+        for frame in (each for each in table.frames if not each.empty):
             values = []
             for column in signals:
                 values.append(numbers(frame[place[column]], table.decimal))
-            if time is None:
-                stamps = (read + np.arange(len(frame))) * float(period or 0)
-            elif are_dates(frame[place[column := time]]):
-                ticks = nanoseconds(frame[place[time]])
-                origin = ticks.dropna().iloc[0] if origin is None else origin
-                stamps = (ticks - origin).to_numpy(dtype=float, na_value=np.nan) / 1e9
+            if clock:
+                column = clock[0]
+                stamps = times.seconds(_time_cells(frame, [place[each] for each in clock]))
             else:
-                stamps = numbers(frame[place[time]], table.decimal)
+                stamps = (read + np.arange(len(frame))) * float(period or 0)
             labels = np.zeros(len(frame))
-            if label is not None:  # a label written once stands for the rows under it
-                labels = frame[place[label]].astype(object).ffill().fillna(last_label).to_numpy()
+            if request.label is not None:  # a label written once stands for the rows under it
+                labels = frame[place[request.label]].astype(object).ffill().fillna(last_label).to_numpy()
                 last_label = labels[-1]
             read += len(frame)
             matrix = np.stack(values, -1)
@@ -124,14 +126,16 @@ def _blocks(
                 yield Block(stamps[used], matrix[used, :n], matrix[used, n:], labels[used])
     except BadCell as error:
         raise InputError(f"{path}, {table.place(read + error.row)}, column {column!r}: {error}.") from None
-    except pd.errors.ParserError as error:
-        raise InputError(f"{path}: {str(error).split('error: ')[-1].strip()}. Correct that line.") from None
 
 
-def _place(path: Path, table: Table, column: Column) -> int:
-    found = matches(table.header, column)
-    if len(found) == 1:
-        return found[0]
-    complaint = f"{len(found)} columns called" if found else "no column"
-    listed = ", ".join(map(repr, table.header[:40]))
-    raise InputError(f"{path} has {complaint} {column!r}. Its columns are {listed}. Give its name or position.")
+def _time_cells(frame: pd.DataFrame, places: list[int]) -> pd.Series:
+    """A date joins a time of day, even where only one of them was named."""
+    halves = {is_half(frame[place]): place for place in places}
+    if len(places) == 1 and None not in halves:
+        beside = (place for place in (places[0] + 1, places[0] - 1) if place in frame)
+        halves = {is_half(frame[place]): place for place in beside} | halves
+    if {"date", "time"} <= halves.keys():
+        return joined(frame[halves["date"]], frame[halves["time"]])
+    if len(places) > 1:
+        raise BadCell(0, str(frame[places[0]].iloc[0]), "and the other column are not a date and a time of day")
+    return frame[places[0]]

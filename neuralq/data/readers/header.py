@@ -1,0 +1,126 @@
+"""Finding the header and the decimal mark in the first rows of a text file or a sheet."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from neuralq.data.readers.columns import BLANKS, is_number, is_reading, is_stamp, matches
+from neuralq.data.readers.table import MissingColumn
+from neuralq.data.readers.text import Column
+from neuralq.errors import InputError
+
+HEAD_LINES = 500
+Grid = list[list[str]]
+_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}([.,]\d{3})+")
+
+
+class Header(NamedTuple):
+    key: str  # of the grid
+    names: list[str]
+    first: int  # the first row of data
+
+
+def find_header(path: Path, grids: Mapping[str, Grid], columns: Sequence[Column]) -> Header:
+    """Among ways to see the first rows, the one that has the columns."""
+    if not any(any(map(is_number, cells)) for grid in grids.values() for cells in grid):
+        raise InputError(f"{path} holds no rows of numbers. Check that it is the right file.")
+    names, found = [column for column in columns if isinstance(column, str)], []
+    for key, grid in grids.items():
+        for row, cells in enumerate(grid if names else []):
+            places = [matches(cells, name) for name in names] if len(cells) >= len(names) and _has_words(cells) else []
+            if places and all(places) and (first := _first_row(grid, row + 1, [each[0] for each in places])):
+                found.append((first - row, Header(key, cells, first)))
+    if found:
+        return min(found, key=lambda each: each[0])[1]
+    guess = next(filter(None, (_guessed(key, grid) for key, grid in grids.items())), None)
+    if guess is None:
+        raise InputError(f"{path} has no two columns of numbers. Check that it is the right file, or save it as CSV.")
+    if not (missing := [repr(column) for column in columns if not matches(guess.names, column)]):
+        return guess._replace(names=_numbered(max(map(len, grids[guess.key][guess.first :])))) if columns else guess
+    if guess.names == _numbered(len(guess.names)) and names:
+        raise MissingColumn(
+            f"{path} has no header with {', '.join(missing)}. Give the columns by position, from 0, "
+            "as in states = { angle = 1 }."
+        )
+    listed = ", ".join(repr(cell) for cell in guess.names[:40] if cell)
+    raise MissingColumn(f"{path} has no column {', '.join(missing)}. Its columns are {listed}. Correct the name.")
+
+
+def decimal_mark(path: Path, rows: Iterable[Sequence[str]], separator: str) -> str:
+    """From the first number that shows it. One such as 1.234 does not, as its mark may group thousands."""
+    unclear, whole, votes = dict[int, str](), dict[int, str](), []
+    for cells in rows:
+        for place, cell in enumerate(cells):
+            if not is_number(cell) or is_stamp(cell):
+                continue
+            if not (marks := re.findall("[.,]", cell)):
+                whole[place] = cell if cell.strip("0") else whole.get(place, "")
+            elif len(set(marks)) == 1 and _GROUPED.fullmatch(cell):
+                unclear[place] = cell
+            else:
+                votes.append(marks[-1])
+        if len(votes) > 200:
+            break
+    if votes or not unclear:
+        return "," if 2 * votes.count(",") > len(votes) else "."
+    for place, cell in unclear.items():
+        # Three decimals would be written after every number of the column.
+        is_mixed = whole.get(place) and (separator != "," or "," in cell)
+        if is_mixed or ("," in cell and separator != ";"):
+            raise InputError(
+                f"{path}: the mark in {cell!r} may stand for decimals or thousands. Say which is the decimal mark, "
+                'with decimal = "." or decimal = ",".'
+            )
+    return "," if "," in next(iter(unclear.values())) else "."
+
+
+def _has_words(cells: Sequence[str]) -> bool:
+    return any(cell and not is_number(cell) for cell in cells)
+
+
+def _is_datum(cell: str) -> bool:
+    return is_reading(cell) or is_stamp(cell)
+
+
+def _first_row(grid: Grid, begin: int, places: Sequence[int]) -> int | None:
+    """Skips units and rules under the header."""
+    for row in range(begin, len(grid)):
+        if sum(_is_datum(grid[row][i]) for i in places if i < len(grid[row])) > (len(places) > 2):
+            return row
+    return None
+
+
+def _guessed(key: str, grid: Grid) -> Header | None:
+    """With no names to go by. The data are where the columns hold what they do further down."""
+    filled = [row for row, cells in enumerate(grid) if any(cells)]
+    lower = [grid[row] for row in filled[len(filled) // 2 :]]
+    width = max(map(len, lower), default=0)
+    by_column = [[cells[i] for cells in lower if i < len(cells) and cells[i]] for i in range(width)]
+    places = [i for i, cells in enumerate(by_column) if 2 * sum(map(_is_datum, cells)) > len(cells)]
+
+    def at_places(row: int) -> list[str]:
+        return [grid[row][i] if i < len(grid[row]) else "" for i in places]
+
+    def is_data(row: int) -> bool:
+        cells = [cell for cell in at_places(row) if cell.lower() not in BLANKS]
+        return bool(cells) and all(map(_is_datum, cells))
+
+    start = next((i for i in range(len(filled)) if all(map(is_data, filled[i : i + 3]))), None)
+    if len(places) < 2 or start is None:
+        return None
+    # Upward past units and rules, as long as each row names every column. An index may have no name.
+    names, first = None, filled[start]
+    for row in reversed(filled[:start]):
+        cells = at_places(row)
+        if (names and not any(grid[row + 1])) or not all(cells[1:]) or sum(map(is_number, cells)) > len(cells) / 2:
+            if names:
+                break
+        elif len(set(cells)) > len(cells) / 2 and any(map(str.isalpha, "".join(cells))):
+            names = grid[row] if names is None or len(set(cells)) == len(cells) else names
+            first = filled[filled.index(row) + 1] if is_data(filled[filled.index(row) + 1]) else first
+    return Header(key, names or _numbered(width), first)
+
+
+def _numbered(width: int) -> list[str]:
+    return [f"column {i}" for i in range(width)]
