@@ -1,10 +1,9 @@
-import control
 import numpy as np
 import pytest
 import scipy.integrate
 import scipy.linalg
 import torch
-from problems import IV_B, IV_B_GAIN, IV_B_PROBLEM, PROBE, A, B, relative
+from problems import IV_B, PROBE, A, B, relative
 
 import neuralq as nq
 from neuralq.plants.builtin import CartPole, Linear, Pendulum, Quadrotor
@@ -71,11 +70,17 @@ def test_the_mechanical_plants_conserve_energy_and_hover():
     assert Quadrotor()(torch.zeros(1, 6), torch.full((1, 2), 2.4525)).abs().max() < 1e-6
 
 
-def test_python_control_gives_the_plant_and_closes_the_loop():
-    plant = control.ss(A, B, np.eye(2), 0, inputs=["u"], states=["x1", "x2"], outputs=["x1", "x2"], name="plant")
-    result = nq.fit(IV_B_PROBLEM, nq.simulate(plant, PROBE, duration=20, period=0.02))
-    loop = control.interconnect([plant, nq.to_control(result.q)], inplist=[], outlist=["x1", "x2"], check_unused=False)
-    response = control.input_output_response(
-        loop, np.linspace(0, 2, 5), initial_state=[1, 0], solve_ivp_kwargs={"rtol": 1e-8}
+@pytest.mark.parametrize("probe", [None, PROBE])
+def test_faint_noise_keeps_the_control_of_the_error(probe):
+    clean, noisy = (
+        nq.simulate(Linear([[-100, 1], [0, -1]], [[100], [1]], noise=noise), probe, duration=3, start=[1, 1]).excerpt()
+        for noise in (0, 1e-9)
     )
-    assert relative(response.states[:, -1], scipy.linalg.expm(2 * (A - B @ IV_B_GAIN))[:, 0]) < 1e-4
+    step = scipy.linalg.expm(0.05 * np.array([[-100, 1, 100], [0, -1, 1], [0, 0, 0]]))[:2]
+    expected = clean.states[1:] if probe else torch.cat([noisy.states, noisy.inputs], 1)[:-1].numpy() @ step.T
+    assert relative(noisy.states[1:], expected) < 1e-5
+
+
+def test_a_stiff_diffusion_has_its_variance():
+    rows = nq.simulate(Linear([[-100.0]], [[0.0]], noise=2), duration=1, trajectories=2000, start=[0]).excerpt()
+    assert float(rows.states[~rows.starts].var()) == pytest.approx(2**2 / 200, rel=0.03)

@@ -30,7 +30,9 @@ def to_control(q: QFunction, name: str = "neuralq", *, linear: bool = False, at:
     if linear and problem.choices:
         raise InputError("A controller that picks among choices has no linear part. Leave linear out.")
     inputs = [*signals.states, *(f"{name}_setpoint" for name in problem.track), *signals.disturbances]
-    inputs, outputs = ([each.replace(".", "_") for each in names] for names in (inputs, signals.inputs))
+    inputs, outputs = (
+        [signals.ports.get(each, each).replace(".", "_") for each in names] for names in (inputs, signals.inputs)
+    )
     if twice := [each for each in inputs if inputs.count(each) > 1]:
         raise InputError(f"Two of the system's inputs would be called {twice[0]}. Give that column another name.")
     labels = {

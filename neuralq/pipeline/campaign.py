@@ -84,7 +84,7 @@ class Campaign:
         self.collected: list[Rows] = []
         self.checkpoints: list[QFunction] = []
         self.sources: list[str] = []
-        self._recorded, self._unrecorded_before = 0, self.environment.unrecorded
+        self._recorded, self._unrecorded_before = self.environment.owed, self.environment.unrecorded
 
     @property
     def spent(self) -> int:

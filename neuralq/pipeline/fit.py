@@ -162,7 +162,7 @@ def conclude(
 def seeded(seed: int) -> Iterator[None]:
     """For a user's module that draws random numbers. The caller's random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         yield
 
 

@@ -50,7 +50,7 @@ def fit_in_rounds(
     assert problem is not None
     signals = environment.signals
     problem.check_names(signals.states, signals.inputs, signals.disturbances)
-    rounds = Rounds(samples=budget) if isinstance(budget, int) else budget
+    rounds = budget if isinstance(budget, Rounds) else Rounds(samples=int(budget))
     run = (MoveCampaign if problem.acts_by_moves(signals.states, signals.disturbances) else Campaign)(
         environment,
         problem,

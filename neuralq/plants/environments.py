@@ -35,6 +35,7 @@ class Environment(Protocol):
     episode_steps: int  # the length of an episode on which a controller is scored
     width: int  # how many episodes must run at once
     unrecorded: int  # steps taken so far that are in no rows, because their neighbours had to go on
+    owed: int  # steps that were taken to set it up, which count against a budget
 
     def run(
         self,
@@ -51,7 +52,7 @@ class Environment(Protocol):
 class Simulated:
     """A plant whose episodes run as one batch."""
 
-    width, unrecorded = 1, 0
+    width, unrecorded, owed = 1, 0, 0
 
     def __init__(self, plant: Plant, period: float | None = None, episode_steps: int = 200) -> None:
         self.plant, self.period, self.episode_steps = plant, period or plant.period, episode_steps
@@ -68,30 +69,26 @@ class Simulated:
         stop: Stop | None = None,
     ) -> Rows:
         count = min(episodes or steps, math.ceil(steps / length))
-        length, generator = min(length, steps // count), torch.Generator().manual_seed(seed)
+        length, generator = min(length, steps // count), torch.Generator().manual_seed(int(seed))
         feedback: Callable[..., Any] = lambda x: actor(x.numpy())  # noqa: E731
         x, age = self.plant.initial(count, generator), torch.zeros(count, dtype=torch.float64)
-        system, table, n = (
-            System(self.plant, None, feedback, x, generator, 1e-6),
-            list[torch.Tensor](),
-            len(self.plant.states),
-        )
+        system, table = System(self.plant, None, feedback, x, generator, 1e-6), list[torch.Tensor]()
 
         def advance(x: torch.Tensor, u: torch.Tensor) -> torch.Tensor:
             nonlocal age
             # An episode that runs away costs much.
             after = system.step(x, u, self.period).nan_to_num(_ESCAPED).clamp(-_ESCAPED, _ESCAPED)
-            ends = torch.full((count,), len(table) == 2 * (length - 1))
+            ends, y = torch.full((count,), len(table) == 2 * (length - 1)), self.plant.measure(x)
             if stop:
-                ends |= torch.from_numpy(stop(x[:, :n].numpy(), u.numpy(), None, age.numpy()))
+                ends |= torch.from_numpy(stop(y.numpy(), u.numpy(), None, age.numpy()))
             # Each step leaves its own row, and one for the state after it that is kept if the episode ends.
-            table.append(torch.column_stack([torch.ones(count), age, x[:, :n], u]))
-            table.append(torch.column_stack([ends, age + 1, after[:, :n], u]))
+            table.append(torch.column_stack([torch.ones(count), age, y, u]))
+            table.append(torch.column_stack([ends, age + 1, self.plant.measure(after), u]))
             age = (age + 1) * ~ends
             return torch.where(ends[:, None], self.plant.initial(count, generator), after) if ends.any() else after
 
         actor.reset()
         roll_out(system.law, advance, x, x, length)
         matrix = torch.stack(table, 1).flatten(0, 1)
-        _, place, x, u = matrix[matrix[:, 0] > 0].split([1, 1, n, len(self.plant.inputs)], 1)
+        _, place, x, u = matrix[matrix[:, 0] > 0].split([1, 1, len(self.plant.states), len(self.plant.inputs)], 1)
         return Rows(self.period * place[:, 0], x, u, place[:, 0] == 0, torch.arange(len(place)))

@@ -10,10 +10,11 @@ from neuralq.data.recording import Signals, numbered
 from neuralq.data.rows import Rows
 from neuralq.errors import InputError, import_extra
 from neuralq.plants.environments import Actor, Stop
+from neuralq.plants.gym_timing import timing_of
 from neuralq.problem.problem import Problem
 
 Episode = list[list[float]]  # rows of: the place in it, the step's cost, whether terminal, the state, the input
-_LONGEST = 1000  # steps, for an episode whose limit is not stated
+_MOST_LEVELS = 64  # an integer Box with more values than this is a range, whose inputs are rounded
 
 
 class Gym:
@@ -28,22 +29,22 @@ class Gym:
         gymnasium = import_extra("gymnasium", "gym")
         try:
             self.env = gymnasium.make(environment, **options) if isinstance(environment, str) else environment
-        except (gymnasium.error.Error, ImportError, TypeError) as error:
+        except Exception as error:  # an environment's own code may raise anything
             raise InputError(f"Gymnasium cannot make {environment!r}: {error}") from error
         self.is_vector, spaces = isinstance(self.env, gymnasium.vector.VectorEnv), gymnasium.spaces
-        self.width, self.unrecorded, single = getattr(self.env, "num_envs", 1), 0, "single_" * self.is_vector
+        self.width, single = getattr(self.env, "num_envs", 1), "single_" * self.is_vector
         if not self.is_vector and isinstance(self.env.observation_space, spaces.Dict):
             self.env = gymnasium.wrappers.FlattenObservation(self.env)
         observations, self.actions = (getattr(self.env, f"{single}{kind}_space") for kind in ("observation", "action"))
         if not isinstance(observations, spaces.Box):
             raise InputError(f"The environment's observations are {observations}. Wrap it to make them a Box.")
         self.bounds = _bounds(self.actions, spaces)
-        self.is_discrete = not np.issubdtype(self.actions.dtype, np.floating)
+        self.is_whole = not np.issubdtype(self.actions.dtype, np.floating)
+        is_wide = isinstance(self.actions, spaces.Box) and (np.ptp(self.bounds, axis=0) + 1).prod() > _MOST_LEVELS
+        self.is_discrete = self.is_whole and not is_wide
         self.signals = Signals(numbered("x", math.prod(observations.shape)), numbered("u", self.bounds.shape[1]))
-        self.period = float(self._attribute("dt") or 1.0)
-        stated = getattr(self.env.spec or self._attribute("spec"), "max_episode_steps", None)
-        wrapped = not self.is_vector and self.env.has_wrapper_attr("_max_episode_steps")
-        self.episode_steps = self.env.get_wrapper_attr("_max_episode_steps") if wrapped else stated or _LONGEST
+        self.period, self.episode_steps, self.owed = timing_of(self.env, self.action(np.zeros(self.bounds.shape[1])))
+        self.unrecorded = 0
         mode = self.env.metadata.get("autoreset_mode", "NextStep") if self.is_vector else None
         self._resets = getattr(mode, "value", mode)
         if self._resets == "Disabled":
@@ -64,7 +65,7 @@ class Gym:
     def action(self, u: Any) -> Any:
         """A controller's input `[m]`, or a batch of them, as `env.step` takes it."""
         u = np.clip(u, *self.bounds)
-        action = (u.round() if self.is_discrete else u).astype(self.actions.dtype)
+        action = (u.round() if self.is_whole else u).astype(self.actions.dtype)
         return action.reshape((*u.shape[:-1], *self.actions.shape))[()]
 
     def run(
@@ -98,7 +99,7 @@ class Gym:
 
         With `renews`, those that begin by themselves on the way are kept too.
         """
-        x = self._states(self.env.reset(seed=seed)[0])
+        x = self._states(self.env.reset(seed=int(seed))[0])
         actor.reset()
         running = {i: list[list[float]]() for i in range(count)}
         episodes, resetting, taken = list(running.values()), np.zeros(self.width, dtype=bool), 0
@@ -131,13 +132,6 @@ class Gym:
     def _states(self, observation: Any) -> np.ndarray:
         return np.array(observation, dtype=float).reshape(self.width, -1)
 
-    def _attribute(self, name: str) -> Any:
-        """Of the innermost environment, or of the first among many."""
-        inner = self.env.unwrapped
-        if self.is_vector and hasattr(inner, "call"):
-            return inner.get_attr(name)[0] if inner.call("has_wrapper_attr", name)[0] else None
-        return getattr(inner, name, None)
-
 
 def _bounds(space: Any, spaces: Any) -> np.ndarray:
     """`[2, m]`: each input's lowest and highest value."""
@@ -149,4 +143,6 @@ def _bounds(space: Any, spaces: Any) -> np.ndarray:
         ends = np.zeros(space.shape), np.ones(space.shape)
     else:
         raise InputError(f"The environment's actions are {space}. Wrap it to make them a Box, or discrete.")
-    return np.stack([np.ravel(each) for each in ends]).astype(float)
+    bounds = np.stack([np.ravel(each) for each in ends]).astype(float)
+    # The largest number of a type is how many environments say that there is no limit.
+    return np.where(np.abs(bounds) >= np.iinfo(np.int32).max, np.copysign(np.inf, bounds), bounds)

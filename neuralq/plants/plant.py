@@ -1,5 +1,6 @@
 """What a simulated plant is."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -31,6 +32,7 @@ class Plant:
     angles: Sequence[str] = ()
     noise: Sequence[float] | float = 0.0
     partial = False  # whether `states` names only what is measured of the state
+    ports: Mapping[str, str] = {}
 
     def __call__(self, x: Tensor, u: Tensor) -> Tensor:
         raise NotImplementedError
@@ -40,7 +42,11 @@ class Plant:
         m = len(self.inputs) - len(self.disturbances)
         if list(self.inputs[m:]) != list(self.disturbances):
             raise InputError(f"A plant's disturbances must be the last of its inputs, {', '.join(self.inputs)}.")
-        return Signals(list(self.states), list(self.inputs[:m]), hold, self.partial, list(self.disturbances))
+        return Signals(self.states, self.inputs[:m], hold, self.partial, self.disturbances, dict(self.ports))
+
+    def measure(self, x: Tensor) -> Tensor:
+        """The named signals of a whole state, which may hold entries of the plant's own."""
+        return x[..., : len(self.states)]
 
     def initial(self, count: int, generator: torch.Generator) -> Tensor:
         draws = torch.rand(count, len(self.states), generator=generator, dtype=torch.float64)
@@ -52,8 +58,14 @@ class Plant:
         return low.nan_to_num(neginf=-1), high.nan_to_num(posinf=1)
 
     def whole_state(self, measured: Tensor) -> Tensor:
-        """A plant may keep entries of its own after the named states. These are they, for a start at rest."""
+        """The state that is measured thus at rest."""
         return measured
+
+    def starting_at(self, start: Tensor) -> Tensor:
+        """The whole state, from starts as a user gives them."""
+        if start.shape[-1] != len(self.states):
+            raise InputError(f"The start has {start.shape[-1]} entries, but the states are {', '.join(self.states)}.")
+        return self.whole_state(start)
 
 
 class SampledPlant(Plant):
@@ -61,3 +73,13 @@ class SampledPlant(Plant):
 
     def step(self, x: Tensor, u: Tensor, generator: torch.Generator) -> Tensor:
         raise NotImplementedError
+
+    def steps_in(self, period: float) -> int:
+        """For how many of its own steps an input is held."""
+        steps = round(period / self.period)
+        if not math.isclose(period, steps * self.period, rel_tol=0.01):
+            raise InputError(
+                f"This plant steps every {self.period:g}, so an input cannot be held for {period:g}. "
+                "Use its own period, or a multiple of it."
+            )
+        return steps

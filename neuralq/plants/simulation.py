@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from neuralq.plants.rollout import roll_out
 Field = Callable[[Tensor], Tensor]
 _CHECK_EVERY = 25
 _MOST_SUBSTEPS = 128
+_SHARE_OF_NOISE = 1e-5  # an error that is lost in what the noise does in a period
 _ESCAPED = (
     "The simulation ran off to infinity. Log an unstable plant under feedback, "
     "or in shorter trajectories with a smaller excitation."
@@ -56,21 +58,19 @@ def simulate(
     if hold is None:
         hold = excitation.jumps or isinstance(plant, SampledPlant)
     period = plant.period if period is None else period
-    if isinstance(plant, SampledPlant) and period != plant.period:
-        raise InputError(f"This plant steps every {plant.period}. Leave the period out.")
     if not (period > 0 and duration >= period and trajectories > 0):
         raise InputError("Give a positive period, a duration at least as long, and one trajectory or more.")
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(int(seed))
     if trajectories * duration / period > limits.SIMULATED_ROWS:
         raise InputError(
             f"This would simulate over {limits.SIMULATED_ROWS:,} rows. Shorten it, or lengthen the period."
         )
-    x = plant.initial(trajectories, generator) if start is None else torch.as_tensor(start, dtype=torch.float64)
-    if start is not None and x.shape[-1:] != (len(plant.states),):
-        raise InputError(f"The start has shape {tuple(x.shape)}, but the states are {', '.join(plant.states)}.")
-    x = x.expand(trajectories, -1) if x.dim() == 1 else x
-    x = (x if start is None else plant.whole_state(x)).to(device)
-    system = System(plant, excitation, feedback, x, generator, tolerance)
+    if start is None:
+        x = plant.initial(trajectories, generator)
+    else:
+        x = torch.as_tensor(start, dtype=torch.float64)
+        x = plant.starting_at(x.expand(trajectories, -1) if x.dim() == 1 else torch.atleast_2d(x))
+    system = System(plant, excitation, feedback, x.to(device), generator, tolerance)
     states, inputs = system.run(round(duration / period), period, hold)
     if not states.isfinite().all():
         raise InputError(_ESCAPED)
@@ -100,7 +100,6 @@ class System:
         self.plant, self.excitation, self.feedback = plant, excitation, feedback
         self.generator, self.tolerance = generator, tolerance
         self.bounds, self.n = input_bounds(plant).to(x), x.shape[-1]
-        self.noise = torch.as_tensor(plant.noise).to(x).expand(self.n)
         xi = excitation.initial(len(x), generator).to(x) if excitation else x[:, :0]
         if excitation and excitation.output(xi).shape[-1] != len(plant.inputs):
             raise InputError(
@@ -108,6 +107,8 @@ class System:
                 f"{', '.join(plant.inputs)}. Give it frequencies or bounds for each."
             )
         self.start, self.substeps, self.taken = torch.cat([x, xi], -1), 1, 0
+        noise = torch.as_tensor(plant.noise, dtype=x.dtype).to(x).expand(self.n)
+        self.noise = torch.cat([noise, x.new_zeros(xi.shape[-1])]) if noise.any() else noise[:0]
 
     @torch.no_grad()
     def run(self, steps: int, period: float, hold: bool) -> tuple[Tensor, Tensor]:
@@ -117,14 +118,14 @@ class System:
         elif isinstance(self.plant, SampledPlant) or (self.excitation and self.excitation.jumps):
             raise InputError("An input that jumps, or a plant in discrete time, needs hold = true.")
         else:
-            path = self._smooth(period * torch.arange(steps + 1).to(self.start))
+            path = self._smooth(steps, period)
             inputs = self._input(path.flatten(0, 1)).unflatten(0, path.shape[:2])
-        return path[..., : len(self.plant.states)].transpose(0, 1), inputs.transpose(0, 1)
+        return self.plant.measure(path[..., : self.n]).transpose(0, 1), inputs.transpose(0, 1)
 
     def _input(self, y: Tensor) -> Tensor:
         u = self.excitation.output(y[:, self.n :]) if self.excitation else y.new_zeros(len(y), len(self.plant.inputs))
         if self.feedback is not None:
-            u = u + torch.as_tensor(self.feedback(y[:, : len(self.plant.states)])).to(y)
+            u = u + torch.as_tensor(self.feedback(self.plant.measure(y[:, : self.n]))).to(y)
         return u.clamp(*self.bounds) if self.plant.limits else u
 
     def _field(self, y: Tensor, u: Tensor) -> Tensor:
@@ -132,19 +133,22 @@ class System:
         dx = torch.zeros_like(x) if isinstance(self.plant, SampledPlant) else self.plant(x, u)
         return torch.cat([dx, self.excitation(y[:, self.n :])], -1) if self.excitation else dx
 
-    def _smooth(self, times: Tensor) -> Tensor:
+    def _smooth(self, steps: int, period: float) -> Tensor:
         def field(y: Tensor) -> Tensor:
             return self._field(y, self._input(y))
 
-        if self.noise.any():
-            return self._diffuse(field, self.start, times)
+        if len(self.noise):
+            path = [self.start]
+            for _ in range(steps):
+                path.append(self._advance(field, path[-1], period))
+            return torch.stack(path)
         # The default norm averages over the batch, which would let one trajectory's error hide.
         options = {"norm": lambda error: error.abs().max(), "max_num_steps": 20_000}
         try:
             return odeint(
                 lambda _, y: field(y),
                 self.start,
-                times,
+                period * torch.arange(steps + 1).to(self.start),
                 rtol=self.tolerance,
                 atol=self.tolerance / 10,
                 options=options,
@@ -154,13 +158,13 @@ class System:
 
     def step(self, y: Tensor, u: Tensor, period: float) -> Tensor:
         """y = (x, ξ) after a period for which the input is held."""
-        if isinstance(self.plant, SampledPlant) and not self.excitation:
-            return self.plant.step(y, u, self.generator)
-        span, check = y.new_tensor([0, period]), self.taken % _CHECK_EVERY == 0
-        (after,) = self._advance(lambda y: self._field(y, u), y, span, check)
-        self.taken += 1
+        flows = self.excitation or not isinstance(self.plant, SampledPlant)
+        after = self._advance(lambda y: self._field(y, u), y, period) if flows else y
         if isinstance(self.plant, SampledPlant):
-            after[:, : self.n] = self.plant.step(y[:, : self.n], u, self.generator)
+            x = y[:, : self.n]
+            for _ in range(self.plant.steps_in(period)):
+                x = self.plant.step(x, u, self.generator)
+            after = torch.cat([x, after[:, self.n :]], 1)
         if self.excitation and self.excitation.jumps:
             after[:, self.n :] = self.excitation.jump(after[:, self.n :], period, self.generator)
         return after
@@ -172,44 +176,40 @@ class System:
         path, inputs, _ = roll_out(self.law, lambda y, u: self.step(y, u, period), self.start, self.start, steps)
         return path, torch.cat([inputs, inputs[-1:]])
 
-    def _advance(self, field: Field, y: Tensor, times: Tensor, check: bool) -> Tensor:
-        """y at these even times by Runge-Kutta, in as many substeps as the tolerance was last found to need."""
+    def _advance(self, field: Field, y: Tensor, period: float) -> Tensor:
+        """y a period later by Runge-Kutta, in as many substeps as the tolerance was last found to need.
+
+        Noise is a force that is drawn afresh for each substep. So it meets the same control of the error, and as
+        the substeps shorten it becomes the diffusion (Wong and Zakai).
+        """
+        pieces, is_noisy = self.substeps, len(self.noise) > 0
+        if is_noisy:
+            draws = torch.randn(pieces, *y.shape, generator=self.generator, dtype=y.dtype).to(y)
+            forces = draws * self.noise * math.sqrt(pieces / period)
 
         def integrate(substeps: int) -> Tensor:
-            grid = torch.linspace(0, float(times[-1]), substeps * (len(times) - 1) + 1, dtype=y.dtype, device=y.device)
-            return odeint(lambda _, y: field(y), y, grid, method="rk4")[substeps::substeps]
+            grid = torch.linspace(0, period, substeps + 1, dtype=y.dtype, device=y.device)
+            if not is_noisy:
+                return odeint(lambda _, y: field(y), y, grid, method="rk4")[-1]
+            end = y
+            for force in forces:
+                end = odeint(partial(_forced, field, force), end, grid[: substeps // pieces + 1], method="rk4")[-1]
+            return end
 
-        if self.noise.any():
-            return self._diffuse(field, y, times)[1:]
-        path = integrate(self.substeps)
-        while check and self.substeps < _MOST_SUBSTEPS and y.isfinite().all():
-            coarse, path = path, integrate(2 * self.substeps)
-            # Halving the step leaves a fifteenth of the difference as the error.
-            if ((path - coarse).abs() <= 15 * len(times) * self.tolerance * path.abs().amax((0, 1)) + 1e-14).all():
+        after, is_due = integrate(pieces), self.taken % _CHECK_EVERY == 0
+        while is_due and self.substeps < _MOST_SUBSTEPS and y.isfinite().all():
+            coarse, after = after, integrate(2 * self.substeps)
+            allowed = 2 * self.tolerance * after.abs().amax(0) + 1e-15
+            if is_noisy:
+                allowed = allowed + _SHARE_OF_NOISE * self.noise.abs() * math.sqrt(period)
+            if ((after - coarse).abs() <= 15 * allowed).all():  # halving the step leaves a fifteenth as the error
                 break
             self.substeps *= 2
-        return path
-
-    def _diffuse(self, field: Field, y: Tensor, times: Tensor) -> Tensor:
-        import torchsde
-
-        noise = torch.cat([self.noise, y.new_zeros(y.shape[-1] - self.n)]).expand_as(y)
-        period = float(times[1] - times[0])
-        entropy = int(torch.randint(2**31, (), generator=self.generator))
-        motion = torchsde.BrownianInterval(
-            0.0, float(times[-1]), y.shape, y.dtype, y.device, entropy=entropy, dt=period / 2
-        )
-        return torchsde.sdeint(_Diffusion(field, noise), y, times, bm=motion, method="heun", dt=period / 2)
+        if is_noisy and self.substeps > pieces:
+            return self._advance(field, y, period)
+        self.taken += 1
+        return after
 
 
-class _Diffusion:
-    noise_type, sde_type = "diagonal", "stratonovich"  # the same as Itô's, for noise that is constant
-
-    def __init__(self, field: Field, noise: Tensor) -> None:
-        self.field, self.noise = field, noise
-
-    def f(self, time: Tensor, y: Tensor) -> Tensor:
-        return self.field(y)
-
-    def g(self, time: Tensor, y: Tensor) -> Tensor:
-        return self.noise
+def _forced(field: Field, force: Tensor, time: Tensor, y: Tensor) -> Tensor:
+    return field(y) + force

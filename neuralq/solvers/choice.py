@@ -24,6 +24,7 @@ class Method:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", int(self.seed))  # torch refuses NumPy's integers
         if isinstance(self.solver, str) and self.solver not in SOLVERS:
             raise InputError(f"The solver is {self.solver!r}. Give one of {', '.join(SOLVERS)}.")
         if self.rehearse not in (None, True, False):
