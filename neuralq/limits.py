@@ -2,7 +2,7 @@
 
 CONFIG_BYTES = 1_000_000
 FORMULA_CHARACTERS = 20_000
-FORMULA_DEPTH = 300
+FORMULA_DEPTH = 150
 # Columns of a linear basis's regression. Its moments take memory in the square of this.
 BASIS_FEATURES = 8_000
 LAYER_WIDTH = 4_096

@@ -6,13 +6,15 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 from loops import Lags
-from problems import IV_B_GAIN, ROOT, held_log, relative, write_csv
+from problems import IV_B_GAIN, ROOT, SWING_UP, held_log, relative, swing_cost, swing_log, write_csv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 from typer.testing import CliRunner
 
 import neuralq as nq
@@ -133,6 +135,58 @@ def test_a_run_never_overwrites_another(folder):
     assert (folder / "runs/job/q.safetensors").stat().st_mtime_ns == before
 
 
+def test_a_users_own_files_are_never_touched(folder):
+    (folder / "config.toml").write_text(text := "# mine\n" + LOG + PROBLEM)
+    assert "never overwrites" in run("train", "config.toml", "--out", ".", "--resume", code=2)
+    assert (folder / "config.toml").read_text() == text
+    (folder / "out").mkdir()
+    (folder / "out/data.partial").write_text("mine")
+    assert "never overwrites" in train(folder, LOG + PROBLEM.replace("u**2", "abs(u)"), "--out", "out", code=2)
+    assert (folder / "out/data.partial").read_text() == "mine"
+
+
+def test_a_damaged_summary_is_named(folder):
+    train(folder, LOG + PROBLEM, "--out", "out")
+    (folder / "out/summary.json").write_text("{}")
+    assert "summary.json is damaged" in run("train", "job.toml", "--out", "out", "--resume", code=2)
+
+
+def test_odd_names_stay_text_on_a_narrow_console(folder):
+    write_csv(folder / "log.csv", *held_log())
+    (folder / "log.csv").write_text((folder / "log.csv").read_text().replace("x1,x2", r"θ,$\x_$", 1), encoding="utf-8")
+    text = LOG.replace('"x1", "x2"', r"""'θ', '$\x_$'""") + "[problem]\nQ = [[1, 0], [0, 1]]\nR = 1\ndiscount = 0.1"
+    (folder / "job.toml").write_text(text, encoding="utf-8")
+    done = subprocess.run(
+        [*COMMAND, "train", "job.toml", "--out", "out"],
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+        capture_output=True,
+    )
+    assert done.returncode == 0 and rb"\u03b8" in done.stdout
+    assert nq.load(folder / "out").names == ["θ", r"$\x_$"] and (folder / "out/value_and_policy.png").exists()
+
+
+def test_the_fingerprint_covers_every_row_and_reward():
+    x, u = np.tile(held_log(rows=1000)[0], (100, 1)), np.zeros((100_000, 1))
+    prints = set()
+    for row, reward in [(0, 0), (1500, 0), (99_000, 0), (0, 1)]:
+        changed = x.copy()
+        changed[row] += 1e-9
+        data = nq.Recording.from_arrays(changed, u, period=1, rewards=u + reward)
+        prints.add(tuple(Checkpoints(None, data).fingerprint))
+    assert len(prints) == 4
+
+
+def test_event_files_of_one_second_are_read_in_order(folder, monkeypatch):
+    """The count in their names goes from 9 to 10."""
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(9))
+    time.sleep(1 - time.time() % 1)
+    for last_step, steps in [(0, [1, 2, 3]), (2, [3, 4])]:
+        with closing(nq.TensorBoard(folder, last_step=last_step)) as board:
+            for step in steps:
+                board.writer.add_scalar("loss", step, step)
+    assert curves(folder)["loss"] == [(step, step) for step in (1, 2, 3, 4)]
+
+
 def test_a_rejection_saves_no_controller(folder):
     assert "only covers x1" in train(folder, LOG + PROBLEM.replace("x1**2", "(x1 - 9)**2"), "--out", "out", code=3)
     assert summary(folder / "out")["verdict"] == "rejected"
@@ -164,6 +218,10 @@ def test_a_rejection_saves_no_controller(folder):
         (LOG + PROBLEM.replace("x2", "setpoint(x2)"), "not tracked"),
         (PROBLEM, "one source"),
         ('[plant]\nname = "absent:Plant"\n' + PROBLEM, "cannot be made"),
+        ('[plant]\nname = "linear"\n[excitation]\nfeedback = [[1, 2], [3]]\n' + PROBLEM, "differ in length"),
+        ('[plant]\nname = "linear"\noptions = { A = [[1, 2], [3]] }\n' + PROBLEM, "cannot be made"),
+        ('[plant]\nname = "linear"\noptions = { noise = "some" }\n' + PROBLEM, "cannot be made"),
+        ('[gym]\nid = "Pendulum-v1"\noptions = { g = "high" }', "does not run with the options"),
         ('[gym]\nid = "FrozenLake-v1"', "make them a Box"),
         ("[log", "not valid TOML"),
         ("#" * 1_000_001, "too large"),
@@ -258,6 +316,8 @@ def test_a_killed_process_resumes_unless_its_data_have_changed(folder):
     while not (folder / "parts/resume.safetensors").exists():
         assert process.poll() is None
         time.sleep(0.01)
+    process.send_signal(signal.SIGSTOP)
+    assert "Another run is at work" in run("train", "job.toml", "--out", "parts", "--resume", code=2)
     process.send_signal(signal.SIGKILL)
     assert process.wait() < 0
     write_csv(folder / "log.csv", *held_log(seed=1))
@@ -286,6 +346,22 @@ def test_two_ranks_with_uneven_shares_give_the_single_process_answer(folder, ext
     assert [process.wait(120) for process in start_ranks("two")] == [0, 0]
     assert relative(summary(folder / "two")["gain"], summary(folder / "one")["gain"]) < 1e-7
     assert len(list((folder / "two").glob("events*"))) == 1
+
+
+@pytest.mark.parametrize("extra", ["", "[train]\nrehearse = false"])
+def test_torchrun_learns_a_swing_up(folder, extra):
+    rows = swing_log().excerpt()
+    table = np.c_[rows.time, rows.states, rows.inputs]
+    for name, part in zip(["log.csv", "log2.csv"], np.array_split(table, 2), strict=True):
+        np.savetxt(folder / name, part, delimiter=",", header="t,angle,speed,torque", comments="")
+    log = LOG.replace('"x1", "x2"', '"angle", "speed"').replace('"u"', '"torque"')
+    problem = f'cost = "{SWING_UP.cost}"\ndiscount = 0.3\nangles = ["angle"]\nlimits = {{ torque = [-2, 2] }}\n'
+    (folder / "job.toml").write_text(f"{log}[problem]\n{problem}{extra}")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    subprocess.run([*launcher, "-m", "neuralq", "train", "job.toml", "--out", "out"], check=True, timeout=300)
+    assert summary(folder / "out")["method"]["kind"] == ("rbf" if extra else "table")
+    assert swing_cost(nq.load(folder / "out")) < 0.14
 
 
 def test_two_ranks_fit_one_surrogate_to_outputs(folder):

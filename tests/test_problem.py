@@ -54,7 +54,7 @@ def test_any_text_is_arithmetic_or_a_clear_error(text):
         "sin",
         "sin(x, x)",
         "x # u",
-        "x+" * 999 + "x",
+        "-" * 999 + "x",
         "x" * 30_000,
     ],
     ids=lambda text: text[:20],
@@ -131,3 +131,8 @@ def test_the_policy_minimises_h_over_a_box_with_coupled_inputs(make):
     least = q(x, q.policy(x))
     assert (least[:, None] <= q(x[:, None].expand(-1, len(grid), -1), grid) + 1e-12).all()
     torch.testing.assert_close(least, 0.5 * q.value(x))
+
+
+def test_a_long_sum_is_worked_out():
+    formula = Formula(" ".join(f"{'+-'[k % 2]} {k}*x**2" for k in range(1, 1001)))
+    assert float(formula(["x"], torch.tensor([3.0], dtype=torch.float64))) == 500 * 9

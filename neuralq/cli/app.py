@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs only once its arguments have been checked."""
 
 import gc
+import io
 import os
 import shlex
 import shutil
@@ -61,16 +62,8 @@ def train(
 
             _exit_by_verdict(command.train(config, folder, device, resume))
         except KeyboardInterrupt:
-            again = [
-                "neuralq",
-                "train",
-                str(config_path),
-                "--out",
-                str(folder.path),
-                "--seed",
-                str(seed),
-                "--resume",
-            ]
+            again = ["neuralq", "train", str(config_path), "--out", str(folder.path), "--seed", str(seed)]
+            again += [*["--device", device] * (device != "cpu"), "--resume"]
             typer.echo(f"Stopped. To go on from the last checkpoint: {shlex.join(again)}", err=True)
             raise typer.Exit(130) from None
 
@@ -143,7 +136,8 @@ def init(
         out = out or log.with_suffix(".toml")
         if out.exists():
             raise InputError(f"{out} exists already. Give another name with --out.")
-        from neuralq.cli.starter import starting_config
+        with _importing():
+            from neuralq.cli.starter import starting_config
 
         write_atomically(out, starting_config(log, out).encode())
         typer.echo(f"Wrote {out}. Check its guesses and put in your goal, then: neuralq train {shlex.quote(str(out))}")
@@ -182,6 +176,8 @@ def _importing() -> Iterator[None]:
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a letter of a name
     try:
         yield
     except (InputError, LostRank, OSError) as error:

@@ -20,7 +20,7 @@ from neuralq.plants.excitation import Excitation, Pulses, RandomSteps, Sinusoids
 from neuralq.plants.gym import Gym
 from neuralq.plants.plant import Plant
 from neuralq.plants.python_control import as_plant
-from neuralq.plants.simulation import simulate
+from neuralq.plants.simulation import System, simulate
 from neuralq.problem.input_set import InputSet
 from neuralq.problem.problem import Problem
 from neuralq.qfunctions.base import QFunction
@@ -42,7 +42,7 @@ def environment(config: Config) -> Plant | Gym | None:
     if config.gym or config.plant:
         sys.path.insert(0, config.folder or ".")  # a config may name a module that lies beside it
     if config.gym:
-        return Gym(config.gym.id, **config.gym.options)
+        return _gym(config.gym.id, config.gym.options)
     return plant(config.plant.name, config.plant.options) if config.plant else None
 
 
@@ -52,9 +52,25 @@ def plant(name: str, options: dict[str, Any]) -> Plant:
         raise InputError(f'There is no plant {name!r}. Give one of {", ".join(BUILT_IN)}, or "my_module:MyPlant".')
     try:
         found = getattr(importlib.import_module(module), attribute) if attribute else BUILT_IN[name]
-        return as_plant(found if isinstance(found, Plant) or hasattr(found, "ninputs") else found(**options))
-    except (ImportError, AttributeError, TypeError, SyntaxError) as error:
+        made = as_plant(found if isinstance(found, Plant) or hasattr(found, "ninputs") else found(**options))
+        if options:  # one of the wrong kind may show only in use
+            system = System(made, None, None, made.initial(2, generator := torch.Generator()), generator, 1.0)
+            system.run(1, made.period, hold=True)
+        return made
+    except Exception as error:  # the user's own code may raise anything
         raise InputError(f"The plant {name!r} cannot be made: {error}. Check its name and options.") from error
+
+
+def _gym(name: str, options: dict[str, Any]) -> Gym:
+    gym = Gym(name, **options)
+    try:
+        if options:  # one of the wrong kind may show only in use
+            gym.env.reset(seed=0)
+            gym.env.step(gym.action(gym.bounds[0].clip(0, 0)))
+            gym.owed += 1
+    except Exception as error:
+        raise InputError(f"{name} does not run with the options {options}: {error}. Correct them.") from error
+    return gym
 
 
 def problems(config: Config, source: Plant | Gym | None) -> list[Problem]:

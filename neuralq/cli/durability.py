@@ -7,7 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import pandas as pd
+import torch
+
 from neuralq.data.recording import Recording
+from neuralq.data.rows import Rows
 from neuralq.errors import InputError
 from neuralq.runs import checkpoint
 from neuralq.runs.monitors import TensorBoard
@@ -21,7 +25,7 @@ class Checkpoints:
     """A callback that saves the solver's state. Attach it after the monitors, whose events must not lag behind it."""
 
     def __init__(self, path: Path, data: Recording | None) -> None:
-        self.path, self.fingerprint = path, _fingerprint(data) if data else None
+        self.path, self.fingerprint = path, _fingerprint(data) if data else []
         self.boards: Sequence[TensorBoard] = ()
         self.interrupted, self.due = False, 0.0
 
@@ -32,7 +36,7 @@ class Checkpoints:
             fingerprint, state = checkpoint.read(self.path, _CONTENT)
         except InputError as error:
             raise InputError(f"{error} Or remove it, and resume to start afresh.") from None
-        if fingerprint != self.fingerprint:
+        if (fingerprint or []) != self.fingerprint[: len(fingerprint or [0])]:  # format 1 lacks the last entry
             raise InputError(f"The data have changed since {self.path.parent} began. Restore them, or start a new run.")
         return state
 
@@ -64,7 +68,11 @@ class Checkpoints:
 
 def _fingerprint(data: Recording) -> list[int]:
     rows = data.excerpt()
-    return [
-        len(data),
-        *(zlib.crc32(each.contiguous().numpy().data) for each in (rows.time, rows.states, rows.inputs)),
-    ]
+    excerpt = [zlib.crc32(each.contiguous().numpy().data) for each in (rows.time, rows.states, rows.inputs)]
+    return [len(data), *excerpt, sum(data.from_all_ranks(list(map(_checksum, data.chunks())))) % 2**64]
+
+
+def _checksum(rows: Rows) -> int:
+    """A sum over the rows, so that it is the same however they are shared among ranks."""
+    columns = [each.double().movedim(-min(2, each.dim()), 0).reshape(len(rows), -1) for each in rows.tensors().values()]
+    return int(pd.util.hash_pandas_object(pd.DataFrame(torch.cat(columns, 1).numpy()), index=False).to_numpy().sum())

@@ -2,7 +2,9 @@
 
 import itertools
 import json
-import shutil
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,12 @@ import tomli_w
 
 from neuralq.cli.config import Config, read_config
 from neuralq.errors import InputError
-from neuralq.files import PARTIAL, write_atomically
+from neuralq.files import is_leftover, write_atomically
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.lock = path, path / ".lock"
         self.config, self.summary = path / "config.toml", path / "summary.json"
         self.q, self.state = path / "q.safetensors", path / "resume.safetensors"
         self.surrogate, self.report = path / "surrogate.safetensors", path / "report.html"
@@ -33,15 +35,21 @@ class RunFolder:
         folder = cls(out)
         if out.exists() and not out.is_dir():
             raise InputError(f"{out} is a file. Give a folder as --out.")
-        if folder.is_used() and not (resume and folder.config.exists()):
-            fix = "Give another --out" + (
-                ", or add --resume to go on with that run." if folder.config.exists() else "."
-            )
-            raise InputError(f"{out} is not empty, and a run never overwrites results. {fix}")
+        if folder.is_used() and not (resume and folder.has_begun()):
+            fix = ", or add --resume to go on with that run" * folder.has_begun()
+            raise InputError(f"{out} is not empty, and a run never overwrites results. Give another --out{fix}.")
         return folder
 
     def is_used(self) -> bool:
-        return self.path.exists() and any(each.suffix != PARTIAL for each in self.path.iterdir())
+        return self.path.exists() and any(each != self.lock and not is_leftover(each) for each in self.path.iterdir())
+
+    def has_begun(self) -> bool:
+        """Whether a run wrote its config here. One that the user wrote lacks the folder and the seed."""
+        try:
+            written = tomllib.loads(self.config.read_text(encoding="utf-8"))
+            return Path(written["folder"]).is_absolute() and "seed" in written["train"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
 
     def read_config(self) -> Config:
         if not self.config.exists():
@@ -61,23 +69,49 @@ class RunFolder:
                     "Change it back to resume, or start a new run with another --out."
                 )
 
-    def begin(self, config: Config, resume: bool) -> None:
-        if not resume and self.is_used():  # reading a long log leaves time for another run to take the name
-            raise InputError(f"Another run has begun in {self.path}. Start this one again, with another --out.")
-        write_atomically(self.config, tomli_w.dumps(config.model_dump(exclude_none=True, exclude_unset=True)).encode())
-        for leftover in self.path.glob(f".*{PARTIAL}"):
-            leftover.unlink()
+    @contextmanager
+    def running(self, config: Config, resume: bool) -> Iterator[None]:
+        """Keeps other runs out. If bad input ends a new run before it has saved anything, it leaves nothing."""
+        from filelock import FileLock, Timeout
 
-    def abandon(self) -> None:
-        """Remove a run that this process began and that holds no results, so that its name can be used again."""
-        if not any(self.path.rglob("*.safetensors")):
-            shutil.rmtree(self.path, ignore_errors=True)
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.lock).acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another run is at work in {self.path}. Stop it, or give another --out.") from None
+        with held:
+            # Reading a long log leaves time for another run to come and go.
+            if (is_used := self.is_used()) and (not resume or self.summary.exists()):
+                raise InputError(f"Another run has used {self.path}. Start this one again, with another --out.")
+            for leftover in filter(is_leftover, self.path.iterdir()):
+                leftover.unlink()
+            if not is_used:
+                settings = config.model_dump(exclude_none=True, exclude_unset=True)
+                write_atomically(self.config, tomli_w.dumps(settings).encode())
+            try:
+                yield
+            except InputError:
+                if not is_used and not any(self.path.rglob("*.safetensors")):
+                    self._clear(is_new)
+                raise
+        self.lock.unlink(missing_ok=True)
 
     def read_summary(self) -> dict[str, Any]:
-        try:
-            return json.loads(self.summary.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{self.summary} is damaged ({error}). Remove it, and resume to write it again.") from None
+        with suppress(ValueError):
+            match summary := json.loads(self.summary.read_bytes()):
+                case {"verdict": str(), "reasons": list()}:
+                    return summary
+        raise InputError(f"{self.summary} is damaged. Remove it, and resume to write it again.")
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self.summary, json.dumps(summary, indent=2).encode())
+
+    def _clear(self, with_folder: bool) -> None:
+        """Only what a run writes: the user may have put other things there."""
+        for each in [self.config, self.lock, *self.path.rglob("events.out.tfevents.*")]:
+            with suppress(OSError):
+                each.unlink()
+        for each in [*self.path.glob("[0-9]*/"), *[self.path] * with_folder]:
+            with suppress(OSError):
+                each.rmdir()

@@ -3,7 +3,7 @@
 import io
 import itertools
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -45,46 +45,33 @@ _RANK_TIMEOUT = timedelta(minutes=10)
 def train(config: Config, folder: RunFolder, device_name: str, resume: bool) -> dict[str, Any]:
     """Learn, write the run folder, and return the summary."""
     with ExitStack() as cleanup:
-        device = _join_ranks(device_name, config, cleanup)
-        job = _Job(config, device)
-        writes, fresh = ranks.rank() == 0, not folder.is_used()
-        checkpoints = Checkpoints(folder.state, job.data)
-        state = ranks.gather([checkpoints.restore()] if writes else [])[0]
-        folders = (
-            [RunFolder(folder.path / f"{i + 1:0{len(str(job.count))}}") for i in range(job.count)]
-            if config.sweep
-            else [folder]
-        )
-        callbacks: list[list[Callback]] = [[] for _ in folders]
+        job = _Job(config, _join_ranks(device_name, config, cleanup))
+        checkpoints, writes = Checkpoints(folder.state, job.data), ranks.rank() == 0
         if writes:
-            folder.begin(config, resume)
-            plant = None if config.sweep or config.in_rounds else job.plant
-            checkpoints.boards = [
-                TensorBoard(each.path, plant=plant, last_step=int(state["reported"]) if state else 0)
-                for each in folders
-            ]
-            callbacks = [[board] for board in checkpoints.boards]
-            callbacks[-1] += [bar := ProgressBar(), checkpoints]
-            for close in (bar.close, *(board.close for board in checkpoints.boards)):
-                cleanup.callback(close)
-        try:
-            with checkpoints.catching_interrupts():
-                results = job.learn(callbacks, state)
-        except InputError:
-            if writes and fresh:
-                cleanup.close()
-                folder.abandon()
-            raise
-    summaries = [result.summary() for result in results]
-    if writes:
-        summaries = [_write(*each, job) for each in zip(results, folders, checkpoints.boards, strict=True)]
-    if writes and config.sweep and results[0].surrogate is not None:
-        save(results[0].surrogate, folder.surrogate)
-    summary = _sweep_summary(summaries, folders) if config.sweep else summaries[0]
-    if writes:
-        folder.write_summary(summary)
-        folder.state.unlink(missing_ok=True)
-        typer.echo(f"Results, figures and TensorBoard logs are in {folder.path}: tensorboard --logdir {folder.path}")
+            cleanup.enter_context(folder.running(config, resume))
+        state = ranks.gather([checkpoints.restore()] if writes else [])[0]
+        members = [RunFolder(folder.path / f"{i + 1:0{len(str(job.count))}}") for i in range(job.count)]
+        folders = members if config.sweep else [folder]
+        callbacks: list[list[Callback]] = [[] for _ in folders]
+        with ExitStack() as monitors, checkpoints.catching_interrupts():
+            if writes:
+                plant, step = None if config.sweep or config.in_rounds else job.plant, state["reported"] if state else 0
+                checkpoints.boards = [TensorBoard(each.path, plant=plant, last_step=int(step)) for each in folders]
+                callbacks = [[monitors.enter_context(closing(board))] for board in checkpoints.boards]
+                callbacks[-1] += [monitors.enter_context(closing(ProgressBar())), checkpoints]
+            results = job.learn(callbacks, state)
+        summaries = [result.summary() for result in results]
+        if writes:
+            summaries = [_write(*each, job) for each in zip(results, folders, checkpoints.boards, strict=True)]
+        summary = _sweep_summary(summaries, folders) if config.sweep else summaries[0]
+        if writes:
+            if config.sweep and results[0].surrogate is not None:
+                save(results[0].surrogate, folder.surrogate)
+            folder.write_summary(summary)
+            folder.state.unlink(missing_ok=True)
+            typer.echo(
+                f"Results, figures and TensorBoard logs are in {folder.path}: tensorboard --logdir {folder.path}"
+            )
     return summary
 
 

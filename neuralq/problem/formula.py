@@ -5,7 +5,7 @@ import math
 import operator
 import unicodedata
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, Any
 
 from neuralq import limits
@@ -20,8 +20,6 @@ _UNARY += ["sqrt", "abs", "sign"]
 _ARITY = dict.fromkeys([*_UNARY, "wrap"], (1, 1)) | {"atan2": (2, 2), "min": (2, 99), "max": (2, 99)}
 _OF_SIGNALS = ("setpoint", "rate")  # these take a name, and give another signal
 _OPERATORS = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.Pow: operator.pow,
@@ -52,12 +50,11 @@ class Formula:
         if "#" in text:
             raise self._refusal("holds a #, which would hide the rest of it. Remove the comment")
         try:
-            self._tree = ast.parse(self.text, mode="eval").body
+            tree = ast.parse(self.text, mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply")
+            cause = getattr(error, "msg", "it is too long a chain. Group its terms in brackets")
             raise self._refusal(f"cannot be read: {cause}. Write it like x**2 + 0.1*u**2") from None
-        self._check(self._tree, depth=0)
-        self._tree = _Prepared().visit(self._tree)
+        self._tree = self._prepared(tree, depth=0)
 
     @property
     def uses_memory(self) -> bool:
@@ -90,56 +87,56 @@ class Formula:
         evaluator.nodes[ast.Constant] = lambda node: number(node.value)
         return evaluator.eval(self.text, previously_parsed=self._tree).expand(signals.shape[:-1])
 
-    def _check(self, node: ast.AST, depth: int) -> None:
+    def _prepared(self, node: ast.expr, depth: int) -> ast.expr:
+        """Checked, with set points and rates as names, and squares as products, which are far faster than powers."""
         if depth > limits.FORMULA_DEPTH:
-            raise self._refusal(f"chains more than {limits.FORMULA_DEPTH} operations. Group terms in brackets")
-        operands: list[ast.expr] = []
+            raise self._refusal(f"is nested more than {limits.FORMULA_DEPTH} deep. Write it with fewer brackets")
+        inner = partial(self._prepared, depth=depth + 1)
         match node:
             case ast.Constant(value=int() | float() as value) if type(value) is not bool and value < 1e300:
-                pass
+                return node
             case ast.Name(id=name):
                 self.names.add(name)
+                return node
             case ast.BinOp(op=ast.BitXor()):
                 raise self._refusal("uses ^. Write a power as **")
+            case ast.BinOp(op=ast.Pow(), right=ast.Constant(value=2)):
+                return _call("square", inner(node.left))
+            case ast.BinOp(op=ast.Add() | ast.Sub()):
+                return _call("add", *map(inner, _terms(node)))
             case ast.BinOp() if type(node.op) in _OPERATORS:
-                operands = [node.left, node.right]
+                return ast.BinOp(inner(node.left), node.op, inner(node.right))
             case ast.UnaryOp() if type(node.op) in _OPERATORS:
-                operands = [node.operand]
+                return ast.UnaryOp(node.op, inner(node.operand))
             case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _OF_SIGNALS:
                 if len(node.args) != 1 or not isinstance(node.args[0], ast.Name):
                     raise self._refusal(f"gives {name} something other than a signal's name. Write it like {name}(y)")
-                self.names.add(f"{name}({node.args[0].id})")
+                return inner(ast.Name(f"{name}({node.args[0].id})", ast.Load()))
             case ast.Call(func=ast.Name(id=name), keywords=[]) if name in _ARITY:
                 if not _ARITY[name][0] <= len(node.args) <= _ARITY[name][1]:
                     raise self._refusal(f"gives {name} {len(node.args)} arguments. Give it {_ARITY[name][0]}")
-                operands = node.args
-            case _:
-                raise self._refusal(
-                    f"holds {(ast.get_source_segment(self.text, node) or '')[:40]!r}, which is not arithmetic. "
-                    f"Use numbers, names, + - * / **, pi and {', '.join([*_ARITY, *_OF_SIGNALS])}"
-                )
-        for operand in operands:
-            self._check(operand, depth + 1)
+                return _call(name, *map(inner, node.args))
+        raise self._refusal(
+            f"holds {(ast.get_source_segment(self.text, node) or '')[:40]!r}, which is not arithmetic. "
+            f"Use numbers, names, + - * / **, pi and {', '.join([*_ARITY, *_OF_SIGNALS])}"
+        )
 
     def _refusal(self, complaint: str) -> InputError:
         shown = self.text if len(self.text) < 80 else self.text[:77] + "..."
         return InputError(f"The formula {shown!r} {complaint}.")
 
 
-class _Prepared(ast.NodeTransformer):
-    """Set points and rates become names. Squares become products, which are far faster than a tensor's power."""
+def _call(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
 
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        match self.generic_visit(node):
-            case ast.BinOp(left=base, op=ast.Pow(), right=ast.Constant(value=2)):
-                return ast.Call(ast.Name("square", ast.Load()), [base], [])
-        return node
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        match node:
-            case ast.Call(func=ast.Name(id=name), args=[ast.Name(id=signal)]) if name in _OF_SIGNALS:
-                return ast.Name(f"{name}({signal})", ast.Load())
-        return self.generic_visit(node)
+def _terms(node: ast.expr) -> list[ast.expr]:
+    """Python nests a sum as deep as it is long."""
+    terms = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        terms.append(node.right if isinstance(node.op, ast.Add) else ast.UnaryOp(ast.USub(), node.right))
+        node = node.left
+    return [node, *reversed(terms)]
 
 
 def _identifier(name: str) -> str:
@@ -153,6 +150,7 @@ def _functions() -> dict[str, Any]:
 
     return {name: getattr(torch, name) for name in [*_UNARY, "atan2"]} | {
         "wrap": wrap,
+        "add": lambda *values: reduce(operator.add, values),
         "square": lambda value: value * value,
         "min": lambda *values: reduce(torch.minimum, values),
         "max": lambda *values: reduce(torch.maximum, values),

@@ -130,8 +130,8 @@ class Polynomial(Basis):
         z = self._variables(x, domain)
         if count == z.shape[-1]:
             return z
-        first, *others = (z.gather(-1, factor.expand(*z.shape[:-1], -1)) for factor in self.factors[:, :count])
-        return math.prod(others, start=first)
+        factors = (z.gather(-1, factor.expand(*z.shape[:-1], -1)) for factor in self.factors[:, :count])
+        return math.prod(factors, start=next(factors))
 
     def leading(self, x: Tensor, domain: Domain, count: int) -> Tensor:
         raw = self.raw(x, domain, count)

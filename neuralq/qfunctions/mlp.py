@@ -53,13 +53,15 @@ class MLP(QFunction):
         self.m = domain.inputs.width
         self.sizes = [1, 1, self.m, self.m**2 * domain.learns_curvature]
         z = domain.scaling(domain.scaling.centre.expand(2, -1))
+        # The weights are drawn on the CPU, so that a seed means the same on any device.
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(int(seed))
             self.trunk = _layers(z.shape[-1], self.layers or [], self.smooth) if trunk is None else trunk
-            sample = call_own(self.trunk, z)
+            sample = call_own(self.trunk.to(z.device), z)
             self.head = nn.Linear(sample.shape[-1], sum(self.sizes), dtype=sample.dtype)
             self.head.weight.mul_(0.1)
             self.head.bias.zero_()
+        self.head.to(z.device)
 
     @property
     def is_small_and_smooth(self) -> bool:

@@ -99,6 +99,8 @@ def usual_steps(world: World) -> int:
 class _Pupil:
     """The runs, and the loss on the lesson that they last gave. The surrogate steps on the CPU, wherever `q` is."""
 
+    can_replay = False
+
     def __init__(self, q: QFunction, teacher: QFunction, world: World, seed: int) -> None:
         self.q, self.teacher, self.world, self.generator = q, teacher, world, torch.Generator().manual_seed(seed)
         self.parameters: list[Tensor] = [each for each in q.parameters() if each.requires_grad]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter
@@ -16,9 +17,11 @@ from neuralq.qfunctions.base import QFunction
 from neuralq.solvers.level import sample_states
 
 _GRID = 90
+_names_as_text = rc_context({"text.parse_math": False})  # or a name with two $ would be read as TeX
 
 
 @torch.no_grad()
+@_names_as_text
 def plot(q: QFunction, data: Recording) -> Figure:
     """The value and the policy over the density of the data.
 
@@ -41,6 +44,7 @@ def plot(q: QFunction, data: Recording) -> Figure:
     return figure
 
 
+@_names_as_text
 def plot_trial(trial: Trial, q: QFunction, episodes: int = 8) -> Figure:
     """The first few episodes of each signal against time."""
     rows, signals = trial.rows, q.domain.signals
@@ -62,6 +66,7 @@ def plot_trial(trial: Trial, q: QFunction, episodes: int = 8) -> Figure:
     return figure
 
 
+@_names_as_text
 def plot_steps(steps: list[Step], q: QFunction) -> Figure:
     """A column for each step: the tracked and limited signals, with their set points and limits, above the inputs."""
     signals, problem, steps = q.domain.signals, q.problem, steps[:6]

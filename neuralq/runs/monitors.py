@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -64,7 +65,11 @@ class TensorBoard:
 
         if self._writer is None and self.last_step is None:
             self._writer = SummaryWriter(str(_unused(Path(self.folder))), purge_step=1)
-        self._writer = self._writer or SummaryWriter(str(self.folder), purge_step=(self.last_step or 0) + 1)
+        elif self._writer is None:
+            # Files are read in the order of their names. Within one second that is not the order of their making.
+            if any(Path(self.folder).glob(f"events.out.tfevents.{int(time.time())}.*")):
+                time.sleep(1)
+            self._writer = SummaryWriter(str(self.folder), purge_step=(self.last_step or 0) + 1)
         return self._writer
 
     def __call__(self, progress: Progress) -> None:

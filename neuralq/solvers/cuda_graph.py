@@ -11,28 +11,29 @@ Step = Callable[[Windows], dict[str, Tensor]]
 _EAGER_STEPS = 3  # capture needs the optimizer's state and cuBLAS's workspace to exist
 
 
-def graphed(step: Step) -> Step:
-    """`step`, captured after a few calls. It must keep its shapes, and never read a value on the host."""
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    calls = 0
-    captured: tuple[Windows, dict[str, Tensor]] | None = None
+class Replay:
+    """Captures a step after a few calls. The step must keep its shapes, and never read a value on the host.
 
-    def replay(windows: Windows) -> dict[str, Tensor]:
-        nonlocal calls, captured
-        calls += 1
-        if calls <= _EAGER_STEPS:
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
+    It keeps no reference to the step. In a cycle with the step's owner, it could be freed during another capture.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.graph, self.side = device, torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        self.calls = 0
+
+    def __call__(self, step: Step, windows: Windows) -> dict[str, Tensor]:
+        self.calls += 1
+        if self.calls <= _EAGER_STEPS:
+            self.side.wait_stream(main := torch.cuda.current_stream(self.device))
+            with torch.cuda.stream(self.side):
                 terms = step(windows)
-            torch.cuda.current_stream().wait_stream(side)
+            main.wait_stream(self.side)
             return terms
-        if captured is None:
-            fixed = Windows(*(each.clone() for each in vars(windows).values()))
-            with torch.cuda.graph(graph):
-                captured = fixed, step(fixed)
-        for target, source in zip(vars(captured[0]).values(), vars(windows).values(), strict=True):
+        if self.calls == _EAGER_STEPS + 1:
+            self.windows = Windows(*(each.clone() for each in vars(windows).values()))
+            with torch.cuda.stream(self.side), torch.cuda.graph(self.graph, stream=self.side):  # on its own device
+                self.terms = step(self.windows)
+        for target, source in zip(vars(self.windows).values(), vars(windows).values(), strict=True):
             target.copy_(source)
-        graph.replay()
-        return captured[1]
-
-    return replay
+        self.graph.replay()
+        return self.terms

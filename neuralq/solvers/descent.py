@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from neuralq.data import ranks
 from neuralq.errors import InputError
-from neuralq.solvers.cuda_graph import Step, graphed
+from neuralq.solvers.cuda_graph import Replay, Step
 from neuralq.solvers.progress import State, prefixed, under
 
 MakeOptimizer = str | Callable[..., Any]
@@ -25,6 +25,7 @@ class Learner(Protocol):
     """What an optimizer steps. A batch is anything that the ranks can share out by slicing."""
 
     parameters: list[Tensor]
+    can_replay: bool  # whether `terms` is sure to stay on the device
 
     def terms(self, batch: Any, trains: bool, /) -> dict[str, Tensor]: ...
 
@@ -44,16 +45,19 @@ class Descent:
         self.searches = isinstance(self.optimizer, LBFGS)
         self.peaks = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scheduler = schedule(self.optimizer) if schedule else None
-        self.captures = (
-            learner.parameters[0].is_cuda and ranks.count() == 1 and self.optimizer.defaults.get("capturable")
-        )
-        self._graphs: dict[bool, Step] = {}
+        self._replays: dict[bool, Replay] = {}
+        # A graph would not see what a scheduler changes, nor a rate that is a plain number.
+        first, is_fixed = learner.parameters[0], learner.can_replay and not schedule and ranks.count() == 1
+        if is_fixed and first.is_cuda and self.optimizer.defaults.get("capturable"):
+            self._replays = {trains: Replay(first.device) for trains in (False, True)}
+            for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+                group["lr"] = torch.tensor(peak, device=first.device)
 
     def step(self, batch: Any, trains: bool) -> dict[str, Tensor]:
         """`trains` is the mode of a user's module."""
         update: Step = partial(self._update, trains)
-        if self.captures:
-            update = self._graphs[trains] = self._graphs.get(trains) or graphed(update)
+        if self._replays:
+            update = partial(self._replays[trains], update)
         if self.scheduler is None and not self.searches:
             self._set_rates([peak * _one_cycle((self.taken + 0.5) / self.steps) for peak in self.peaks])
         self.rate = self.optimizer.param_groups[0]["lr"]
@@ -145,8 +149,7 @@ def make_optimizer(kind: MakeOptimizer, parameters: list[Tensor], rate: float) -
             raise InputError(f"The optimizer is {kind!r}. Give one of {', '.join(_NAMES)}.")
         if kind.lower() == "adam":
             on_gpu = parameters[0].is_cuda
-            lr = torch.tensor(rate, device=parameters[0].device) if on_gpu else rate
-            return torch.optim.Adam(parameters, lr=lr, betas=(0.9, 0.99), eps=1e-12, fused=True, capturable=on_gpu)
+            return torch.optim.Adam(parameters, lr=rate, betas=(0.9, 0.99), eps=1e-12, fused=True, capturable=on_gpu)
     make = getattr(torch.optim, known[kind.lower()]) if isinstance(kind, str) else kind
     if make is LBFGS:
         return LBFGS(parameters, lr=rate, line_search_fn="strong_wolfe", tolerance_grad=0, tolerance_change=1e-14)

@@ -13,7 +13,7 @@ from neuralq.qfunctions.linear import LinearQ
 
 class Single:
     def __init__(self, loss: Loss) -> None:
-        self.loss = loss
+        self.loss, self.can_replay = loss, not callable(loss.q.problem.cost)
         self.parameters: list[Tensor] = [each for each in loss.q.parameters() if each.requires_grad]
 
     def terms(self, windows: Windows, trains: bool) -> dict[str, Tensor]:
@@ -36,6 +36,7 @@ class Population:
 
     def __init__(self, losses: Sequence[Loss]) -> None:
         self.losses, self.first = losses, _Terms(losses[0])
+        self.can_replay = not callable(losses[0].q.problem.cost)
         members = [dict(_Terms(loss).named_parameters()) for loss in losses]
         self.stacked = {
             name: torch.stack([member[name].detach() for member in members]).requires_grad_(value.requires_grad)
