@@ -1,12 +1,28 @@
+import os
+import subprocess
+import sys
+
+import gpu_paths
 import pytest
 import torch
 from problems import SWING_UP, UNIT_COST, held_log, recording, relative, swing_cost, swing_log
 
 import neuralq as nq
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.parametrize("path", gpu_paths.PATHS)
+def test_a_device_gives_the_answer_of_the_cpu(path):
+    if torch.cuda.is_available():
+        path("cuda")
+    elif "PRETEND_GPU" in os.environ:
+        subprocess.run([sys.executable, gpu_paths.__file__, path.__name__], check=True)
+    else:
+        pytest.skip("needs a GPU, or a stand-in for one")
+
+
+@needs_gpu
 @pytest.mark.parametrize("rehearse", [None, False])
 @pytest.mark.parametrize("outputs", [False, True])
 def test_a_gpu_gives_the_same_gain_and_checks(outputs, rehearse):
@@ -20,6 +36,7 @@ def test_a_gpu_gives_the_same_gain_and_checks(outputs, rehearse):
     assert nq.assess(cuda.q, data).verdict == "accepted"
 
 
+@needs_gpu
 @pytest.mark.parametrize("rehearse", [True, False])
 @pytest.mark.parametrize("make_q", [None, nq.MLP])
 def test_a_gpu_learns_the_swing_up(make_q, rehearse, tmp_path):
