@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -143,6 +144,18 @@ def test_a_users_own_files_are_never_touched(folder):
     (folder / "out/data.partial").write_text("mine")
     assert "never overwrites" in train(folder, LOG + PROBLEM.replace("u**2", "abs(u)"), "--out", "out", code=2)
     assert (folder / "out/data.partial").read_text() == "mine"
+
+
+@pytest.mark.parametrize("kind", [f'"mlp"\nlayers = {[4096] * 16}', '"polynomial"\ndegree = 64'], ids=["mlp", "basis"])
+def test_what_memory_cannot_hold_is_refused(folder, kind):
+    (folder / "job.toml").write_text(f"{LOG}{PROBLEM}[q]\nkind = {kind}")
+    done = subprocess.run(
+        [*COMMAND, "train", "job.toml"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2 and re.fullmatch("Error: .* GB of memory.*\n", done.stderr)
 
 
 def test_a_damaged_summary_is_named(folder):

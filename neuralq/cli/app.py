@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -184,3 +185,10 @@ def _plain_errors() -> Iterator[None]:
         fix = ". Check the path, its permissions and the free space, then add --resume." * isinstance(error, OSError)
         typer.echo(f"Error: {error}{fix}", err=True)
         raise typer.Exit(1 if isinstance(error, LostRank) else 2) from None
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory", str(error)):
+            raise
+        typer.echo(
+            "Error: there is not enough memory. Use a smaller Q-function, or fewer choices or learners.", err=True
+        )
+        raise typer.Exit(2) from None

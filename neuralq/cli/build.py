@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from neuralq.checks.judges import examine
-from neuralq.cli.config import Config, ExcitationSection
+from neuralq.cli.config import Config, ExcitationSection, QSection
 from neuralq.data.readers.logs import read_log
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError
@@ -126,17 +126,20 @@ def q_function(config: Config, problem: Problem, data: Recording, seed: int) -> 
         return main_kind(examine(problem, data), domain, seed)
     if section.kind == "mlp":
         return MLP(domain, layers=section.layers, seed=seed)
-    basis: Basis
+    return LinearQ(domain, data, basis(section), tied=bool(section.tied))
+
+
+def basis(section: QSection) -> Basis | None:
     match section.kind:
         case "formulas":
-            basis = Formulas(section.state_terms or [], section.input_terms or [])
+            return Formulas(section.state_terms or [], section.input_terms or [])
         case "rbf":
-            basis = RBF(**section.given("size"))
+            return RBF(**section.given("size"))
         case "indicators":
-            basis = Indicators()
-        case _:
-            basis = Polynomial(2 if section.kind == "quadratic" else section.degree or 4)
-    return LinearQ(domain, data, basis, tied=bool(section.tied))
+            return Indicators()
+        case "quadratic" | "polynomial":
+            return Polynomial(2 if section.kind == "quadratic" else section.degree or 4)
+    return None
 
 
 def method(config: Config) -> dict[str, Any]:

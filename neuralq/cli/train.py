@@ -22,6 +22,7 @@ from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.errors import InputError, Rejected
 from neuralq.files import write_atomically
+from neuralq.memory.history import History
 from neuralq.pipeline.campaign import Rounds
 from neuralq.pipeline.candidates import MakeQ
 from neuralq.pipeline.fit import Entry, fit_each
@@ -89,6 +90,9 @@ class _Job:
             self.data = build.log(config)
         elif isinstance(self.source, Plant) and not config.in_rounds:
             self.data = build.recording(config, self.source, self.problems[0], device)
+        if self.data and (basis := build.basis(config.q)):  # before a surrogate is fitted in vain
+            signals, history = self.data.signals, History(**config.q.history.given() if config.q.history else {})
+            basis.require_room(len(history.names(signals.states, signals.inputs)), len(signals.inputs), len(self.data))
 
     def learn(self, callbacks: list[list[Callback]], state: State | None) -> list[Result]:
         if self.data is None:

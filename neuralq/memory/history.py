@@ -13,6 +13,9 @@ from neuralq.errors import InputError
 from neuralq.memory.memory import Memory
 from neuralq.problem.formula import wrap
 
+_RECALLED = 1 << 20  # earlier rows at a time
+_COPIES = 6  # of the states that learning holds at once
+
 
 @dataclass(frozen=True)
 class History(Memory):
@@ -83,7 +86,13 @@ class History(Memory):
         first, rows = (0, rows) if carried is None else (len(carried), Rows.join([carried, rows]))
         ages = rows.ages()
         places = first + (ages[first:] >= self.depth).nonzero()[:, 0]
-        x = self.state(rows.states[..., places, :], self.recall(rows, places, is_angle), is_angle)
+        y, width = rows.states[..., places, :], rows.states.shape[-1] * (1 + self.outputs) + self.inputs
+        limits.require_memory(_COPIES * y[..., :1].nbytes * width, str(self), "Keep fewer values, with a wider spacing")
+        # In pieces, since with a spacing far more is recalled than is kept.
+        pieces = places.split(_RECALLED // (1 + self.depth))
+        x = torch.cat(
+            [self.state(rows.states[..., each, :], self.recall(rows, each, is_angle), is_angle) for each in pieces], -2
+        )
         whole = replace(rows[places], states=x, starts=ages[places] == self.depth)
         return whole, rows[max(0, len(rows) - self.depth - 1) :]
 

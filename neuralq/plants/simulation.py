@@ -65,6 +65,8 @@ def simulate(
         raise InputError(
             f"This would simulate over {limits.SIMULATED_ROWS:,} rows. Shorten it, or lengthen the period."
         )
+    row = 8 * (3 * len(plant.states) + 3 * len(plant.inputs) + 3)  # bytes, with the copies on the way
+    limits.require_memory(row * trajectories * duration / period, "This simulation", "Shorten it")
     if start is None:
         x = plant.initial(trajectories, generator)
     else:

@@ -62,6 +62,9 @@ class Basis(nn.Module):
         """The features of J and E, of F, and of S."""
         return slice(0, size), slice(0, size), slice(0, size)
 
+    def require_room(self, n: int, m: int, rows: int) -> None:
+        """Refuse at once, for n states and m inputs, a basis that is sure to be too large."""
+
     def calibrate(self, x: Tensor, domain: Domain) -> None:
         if self.raw(x[:2], domain).shape[-1] <= _MOST_WHITENED:
             self.mixing = _whitening(self.raw(x[thin(len(x), 4096)], domain), 1e-9)
@@ -158,9 +161,12 @@ class Polynomial(Basis):
         full, gain, curvature = (slice(0, math.comb(n + self.degree - less, n)) for less in range(3))
         return full, gain, curvature
 
+    def require_room(self, n: int, m: int, rows: int) -> None:
+        require_size(math.comb(n + self.degree, n) + m * math.comb(n + self.degree - 1, n))
+
     def calibrate(self, x: Tensor, domain: Domain) -> None:
         z = domain.scaling(x, periodic=False)
-        require_size(math.comb(z.shape[-1] + self.degree, self.degree))
+        self.require_room(z.shape[-1], domain.inputs.width, len(x))
         variances, axes = torch.linalg.eigh(z.T @ z / len(z))
         # A direction in which the data do not vary says nothing, and is dropped.
         self.axes = axes * torch.where(variances > 1e-13, variances.rsqrt(), 0)
@@ -231,6 +237,7 @@ class RBF(Basis):
     roughness: Tensor
     is_flexible = True
     _WIDTH = 2.0  # in standard deviations of the data
+    _ROWS, _ROWS_EACH = 16_384, 6  # among which centres are chosen, and the fewest for each
 
     def __init__(self, size: int | None = None) -> None:
         super().__init__()
@@ -247,11 +254,15 @@ class RBF(Basis):
     def parts(self, size: int) -> tuple[slice, slice, slice]:
         return slice(0, size), slice(0, size), slice(0, max(1, size // 4))
 
+    def require_room(self, n: int, m: int, rows: int) -> None:
+        require_size((1 + m) * min(self.size or 0, min(rows, self._ROWS) // self._ROWS_EACH))
+
     def calibrate(self, x: Tensor, domain: Domain) -> None:
-        z = domain.scaling(x[thin(len(x), 16_384)])
+        self.require_room(domain.size, domain.inputs.width, len(x))
+        z = domain.scaling(x[thin(len(x), self._ROWS)])
         size = self.size or round(min(max(300 * (len(x) / (1500 * domain.pace)) ** 0.5, 300), 600))
         size = self.size or min(size, 40**domain.size)
-        self.centres = z[farthest_points(z, min(size, max(2, len(z) // 6)))]
+        self.centres = z[farthest_points(z, min(size, max(2, len(z) // self._ROWS_EACH)))]
         kernel = self._kernel(self.centres)
         # In these coordinates the squared norm of the weights is the roughness.
         native = torch.block_diag(kernel.new_full((1, 1), 100), _inverse_factor(kernel, 1e-10))
@@ -259,7 +270,7 @@ class RBF(Basis):
         self.mixing, self.roughness = native @ whitening, whitening.T @ whitening
 
     def collocation(self, x: Tensor, domain: Domain, size: int) -> Tensor:
-        x = x[thin(len(x), 16_384)]
+        x = x[thin(len(x), self._ROWS)]
         return x[farthest_points(domain.scaling(x), 3 * size)]
 
     def penalty(self) -> Tensor:
@@ -366,7 +377,7 @@ class Custom(Basis):
 def require_size(size: int) -> None:
     if size > limits.BASIS_FEATURES:
         raise InputError(
-            f"This basis needs {size:,} features; the limit is {limits.BASIS_FEATURES:,}. "
+            f"This basis needs {size:,} weights or more; the limit is {limits.BASIS_FEATURES:,}. "
             "Use a lower degree or a smaller size, or the MLP."
         )
 

@@ -132,6 +132,8 @@ class MLP(QFunction):
 def _layers(size: int, widths: Sequence[int], smooth: bool) -> nn.Sequential:
     if len(widths) > limits.LAYERS or not all(0 < width <= limits.LAYER_WIDTH for width in widths):
         raise InputError(f"Give at most {limits.LAYERS} layers, each from 1 to {limits.LAYER_WIDTH:,} wide.")
+    weights = sum(before * after for before, after in itertools.pairwise([size, *widths]))
+    limits.require_memory(40 * weights, f"Training a network of {weights:,} weights", "Use fewer or narrower layers")
     modules: list[nn.Module] = []
     for before, after in itertools.pairwise([size, *widths]):
         modules += [nn.Linear(before, after), *[nn.LayerNorm(after)] * (not smooth), nn.SiLU()]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from neuralq import limits
 from neuralq.losses.objectives import BellmanLoss, GalerkinLoss, Loss
 from neuralq.losses.programs import KAPPA, BellGalerkinLoss, BellLPLoss, is_divided
 from neuralq.qfunctions.base import QFunction
@@ -74,6 +75,11 @@ class Minibatch(Solver):
         size = self.batch_size or (_SEARCH_BATCH if work > 1 else None)
         sampler = Sampler(qs, task.data, size, beta=task.objective.beta, seed=task.seed, hold_out=task.hold_out)
         stages = self._stages(qs[0], task, work)
+        if not qs[0].domain.low.is_cuda:
+            # A weight has its gradient, moments and copies. A bias stands for a number that is kept for each row.
+            rows = sampler.size * sampler.length
+            each = sum(weight.nbytes * (10 if weight.dim() > 1 else 10 + 2 * rows) for weight in qs[0].parameters())
+            limits.require_memory(len(qs) * each, "Training", "Use smaller batches, fewer weights or fewer learners")
         for reporter in reporters:
             reporter.step += int(task.resume["step"]) if task.resume else 0
         with threads_for(len(qs) * sum(each.numel() for each in qs[0].parameters()) * sampler.size * sampler.length):

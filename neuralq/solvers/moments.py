@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from neuralq import limits
 from neuralq.data import ranks
 from neuralq.data.recording import Recording
 from neuralq.data.regression import FOLDS, fold_of
@@ -37,6 +38,10 @@ class Moments:
         self.residual = LinearResidual(q, convex=True, beta=beta, instruments=None if square else instruments)
         width = self.size + q.value_part.stop + 1
         shape = (1 if q.domain.agents else _FOLDS, *q.domain.agents, width if square else self.size, width)
+        # Solving holds about twice as much again.
+        limits.require_memory(
+            3 * 8 * math.prod(shape), f"A basis of {self.size:,} weights", "Use a smaller one, or the MLP"
+        )
         self.folds = torch.zeros(shape, dtype=torch.float64, device=q.theta.device)
         self.count = 0
         self.roughness = 0.0
