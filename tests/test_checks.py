@@ -178,7 +178,7 @@ def test_feedback_that_hides_an_unstable_plant_misleads_no_more_than_chance_must
     options = {"rows": 500, "feedback": np.array([[2, 1.0]]), "excitation": 0.1, "process": 0.3}
     results = (learned(problem, recording(*held_log(plant, 3 * B, seed=seed, **options))) for seed in range(200))
     growth = np.array([np.linalg.eigvals(plant - 3 * B @ each.gain).real.max() for each in results if not each.reasons])
-    assert (growth > 0).sum() <= 2 and (growth < 0).sum() > 40
+    assert (growth > 0).sum() == 0 and (growth < 0).sum() > 40
 
 
 def test_a_short_log_does_not_talk_the_controller_out_of_the_feedback_that_held_the_plant():
@@ -187,7 +187,7 @@ def test_a_short_log_does_not_talk_the_controller_out_of_the_feedback_that_held_
     options = {"rows": 180, "feedback": np.array([[2, 1.0]]), "excitation": 1, "process": 0.3}
     results = (learned(problem, recording(*held_log(plant, 3 * B, seed=seed, **options))) for seed in range(100))
     stiffness = np.array([3 * each.gain[0, 0] - 1.2 for each in results if not each.reasons])
-    assert (stiffness < 1).sum() <= 3 and len(stiffness) > 60
+    assert (stiffness < 1).sum() == 0 and len(stiffness) > 60
 
 
 def test_margins_are_those_of_the_true_loop():

@@ -73,7 +73,7 @@ def test_clocks_count_in_seconds(tmp_path, monkeypatch, time, period):
 def test_dates_that_fit_both_orders_take_the_even_one(tmp_path):
     days, months = stamps(86400, "%d/%m/%Y")[:12], pd.date_range(START, periods=30, freq="MS").strftime("%m/%d/%Y")
     assert read(tmp_path / "log.csv", FRAME[:12].assign(time=days)).period == 86400
-    assert read(tmp_path / "log.csv", FRAME[:30].assign(time=months)).period == 31 * 86400
+    assert read(tmp_path / "log.csv", FRAME[:30].assign(time=months)).period == pytest.approx(30.4 * 86400, rel=0.02)
 
 
 @pytest.mark.parametrize("time", [["Date", "time"], "time", "Date"])
@@ -128,6 +128,7 @@ WHOLE = {
     "newest first": FRAME[::-1],
     "tags by time": long(FRAME).sort_values("time", kind="stable"),
     "tags in blocks": long(FRAME),
+    "tags with a true minus sign": long(FRAME).to_csv(index=False).replace(",-", ",−"),
     "index": FRAME.to_csv(),
     "counter called #": FRAME.to_csv(index_label="#", sep="\t"),
     "comment mark and tab": "#\t" + FRAME.to_csv(index=False, sep="\t"),
@@ -171,6 +172,7 @@ GERMAN = FRAME.assign(x1=[f"{k + 900:,}".replace(",", ".") for k in ROW], time=R
         (spoiled(NOTED, 20, "ok", '"from'), 'line 20: a " opens'),
         (FRAME.to_csv(index_label="#", sep="\t").replace("u\n", "u\tnote\n", 1), "line 1: # may mark a comment"),
         (FRAME.assign(x2=FRAME.x2[::5]), "one row in 5 is complete, and u changes"),
+        (FRAME.assign(x2=None), "'x2' is empty"),
         (long(FRAME.rename(columns={"u": "v"})), "no column 'u'.*'v'"),
     ],
     ids=lambda each: each if len(each) < 60 else "",

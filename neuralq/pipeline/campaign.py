@@ -138,7 +138,8 @@ class Campaign:
         if study.rehearses and (owed or not checked(self.checkpoints[-1]).finding.passed):
             self._learn_afresh()
         left //= (width := self.environment.width)
-        length = max(1, min(self.environment.episode_steps, max(self.length, left // 12), left // 2))
+        wanted = left if _is_sparse(self.collected[0]) else max(self.length, left // 12)
+        length = max(1, min(self.environment.episode_steps, wanted, left // 2))
         # Doing nothing takes a share too.
         rivals = self._rivals()[: min(left // length - 1 if left < 6 * length else left // (3 * length), 4)]
         episodes, seed = width * (left // (length * (len(rivals) + 1))), self._starts(len(self.shares))
@@ -242,6 +243,14 @@ class Campaign:
     def _starts(self, number: int) -> int:
         """Seeds of episodes, far from the small ones on which controllers are usually scored."""
         return (1 + self.seed % 1000) * 1_000_000_007 % 2**31 + number * 1_000_003
+
+
+def _is_sparse(rows: Rows) -> bool:
+    """Whether most steps earn the same, so that a short episode may end before a controller has shown anything."""
+    if rows.costs is None or rows.has_endings:
+        return False
+    costs = rows.costs[rows.remaining() > 0]
+    return bool((costs == costs.median()).double().mean() > 0.5)
 
 
 def _sure_gain(baseline: Tensor, totals: Tensor, guess: float) -> float:

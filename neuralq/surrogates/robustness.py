@@ -21,7 +21,7 @@ MOST_PEAK = 8.0
 MOST_LOST = 0.2
 _RUNAWAY = 10.0  # e-folds over the log: five times the error with which it places an integrator
 _BIAS = 4.0  # e-folds over the log, by which least squares overrates a decay (Kendall, 1954)
-_RELIED = 0.1  # of an input's variance: less feedback than this is none
+_RELIED = 0.03  # of an input's variance: less feedback than this is none
 _ROUNDING = 1e-7  # in a growth per row; repeated poles at 1 are found only to the square root of the precision
 
 
@@ -113,17 +113,24 @@ class Robustness:
         if not n or self.growth > self.growth_allowed:
             return 0.0
         # A short log that happens to understate an instability asks for a weak law, so chance's mistakes gather there.
-        # Such a law must show that its slowest mode decays, and by more than the fit's bias.
-        folds = max(_RUNAWAY + self.growth * rows, -_BIAS) if self._drops_feedback else _RUNAWAY
+        # Such a law must show that its slowest mode decays, by more than the fit's bias and at twice the usual errors.
+        drops = self._drops_feedback
+        folds = max(_RUNAWAY + self.growth * rows, -_BIAS) if drops else _RUNAWAY
         loops = torch.stack([self.near.matrix(model)[:n, :n] for model in range(len(self.jury.plant.A))])
         signs, sizes = torch.linalg.slogdet(math.exp(folds / rows) * torch.eye(n).double() - loops)
         errors = signs[1:] * signs[0] * (sizes[1:] - sizes[0]).exp() - 1
-        return float(errors.square().mean().sqrt()) * math.sqrt(FOLDS - 1)
+        return float(errors.square().mean().sqrt()) * math.sqrt(FOLDS - 1) * (1 + drops)
 
     @property
     def _drops_feedback(self) -> bool:
-        """Whether it answers some measurement half as strongly as the log's own feedback did, or less."""
-        spread = self.jury.plant.spread
+        """Whether it answers some measurement half as strongly as the log's own feedback did, or less.
+
+        Slow steps in open loop look like feedback too, but like one that pushes the plant away.
+        """
+        plant, n = self.jury.plant, self.jury.states
+        spread, alone = plant.spread, math.exp(_RUNAWAY / self.jury.rows) * torch.eye(n).double() - plant.A[0, :n, :n]
+        if torch.det(alone - plant.B[0, :n] @ self.jury.feedback) <= torch.det(alone):
+            return False
         own, logged = (
             each * spread[: self.jury.states] / spread[-len(each) :, None] for each in (self.law.D, self.jury.feedback)
         )

@@ -32,7 +32,8 @@ def open_mat(path: Path, request: Request) -> Table:
     import scipy.io
 
     if scipy.io.matlab.matfile_version(path)[0] == 2:
-        return _table(path, import_extra("pymatreader", "tables").read_mat(path), request)
+        series = dict(_series("", import_extra("pymatreader", "tables").read_mat(path)))
+        return _table(path, {name: series[name] for name in sorted(series)}, request)  # it gives them in any order
     return _table(path, scipy.io.loadmat(path, simplify_cells=True), request)
 
 

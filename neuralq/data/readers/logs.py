@@ -104,6 +104,7 @@ def _blocks(
     if len(set(place.values())) < len(request.columns):
         raise InputError(f"{path}: one column is used for two things among {request.columns}. Give each its own.")
     read, last_label, times = 0, "", TimeColumn(table.decimal)
+    filled = np.zeros(len(signals), dtype=bool)
     try:
         for frame in (each for each in table.frames if not each.empty):
             values = []
@@ -120,12 +121,15 @@ def _blocks(
                 last_label = labels[-1]
             read += len(frame)
             matrix = np.stack(values, -1)
+            filled |= np.isfinite(matrix).any(0)
             # With a clock, an empty row hides nothing: a lost sample shows as a gap in time.
             used = ~(np.isnan(matrix).all(-1) & np.isnan(stamps))
             if used.any():
                 yield Block(stamps[used], matrix[used, :n], matrix[used, n:], labels[used])
     except BadCell as error:
         raise InputError(f"{path}, {table.place(read + error.row)}, column {column!r}: {error}.") from None
+    if filled.any() and not filled.all():
+        raise InputError(f"{path}: the column {signals[filled.argmin()]!r} is empty. Name another, or leave it out.")
 
 
 def _time_cells(frame: pd.DataFrame, places: list[int]) -> pd.Series:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from neuralq.data.readers.columns import as_text
 from neuralq.data.readers.survey import Kind, kind_of, time_columns
 from neuralq.data.readers.table import Table
 
@@ -29,6 +30,8 @@ def widened(table: Table) -> Table:
     if len(rows.drop_duplicates([*clock, tag])) < 1.5 * len(rows.drop_duplicates(clock)):
         return replace(table, frames=iter([rows]))
     rows = rows.dropna(subset=[*clock, tag])
+    names = as_text(rows[tag])
+    rows[tag] = names.groupby(names.str.casefold()).transform("first")
     # A time that comes again, as in a second run, makes a row of its own.
     again = rows.groupby([*clock, tag]).cumcount()
     rows = rows.assign(row=rows.groupby([again, *clock], sort=False).ngroup())
@@ -36,7 +39,7 @@ def widened(table: Table) -> Table:
     others = rows.drop(columns=[tag, *values]).groupby("row").first()
     shared = [place for place in kinds if place in clock or (place in others and _is_shared(rows, place))]
     frame = pd.concat([others[shared], wide], axis=1, ignore_index=True)
-    header = [*(table.header[place] for place in shared), *(str(name).strip() for name in wide)]
+    header = [*(table.header[place] for place in shared), *wide.columns]
     lines = rows.drop_duplicates("row").index
     return Table(header, iter([frame]), lambda row: f"at the time of {table.place(lines[row])}", table.decimal)
 

@@ -9,10 +9,13 @@ from neuralq.errors import InputError
 
 Column = str | int
 Columns = Sequence[Column] | Mapping[str, Column]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def encoding_of(sample: bytes, path: Path) -> str:
-    guess = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    # Rows of numbers give it no language to go by, and what is valid as UTF-8 seldom is by chance.
+    fitting = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0)
+    guess = min(fitting, key=lambda each: each.encoding == "cp1252", default=None)
     if guess is None:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return guess.encoding
