@@ -55,6 +55,8 @@ def started(path):
         (stamps(600, "%d.%m.%y %H:%M"), 600),
         (stamps(600, "%m/%d/%Y %I:%M:%S %p"), 600),
         (stamps(600, "%d-%b-%Y %H:%M:%S"), 600),
+        (stamps(0.5, "%d-%b-%Y %H:%M:%S.%f").str.removesuffix(".000000"), 0.5),
+        (stamps(600, "%B %d %Y %I:%M %p"), 600),
         (stamps(600, "%Y/%m/%d %H:%M:%S"), 600),
         (stamps(60, "%Y-%m-%d %H:%M:%S UTC"), 60),
         (stamps(60, "%Y-%m-%dT%H:%M:%S+02:00"), 60),

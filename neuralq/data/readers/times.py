@@ -1,12 +1,16 @@
 """A time column as seconds: numbers, durations, times of day, or dates in one order for the whole file."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from neuralq.data.readers.columns import BLANKS, BadCell, as_text, is_stamp, numbers, refuse
 
 _DATE = r"^(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})(?!\d),?"
 _ORDERS = [r"\3-\2-\1", r"\3-\1-\2", r"\1-\2-\3"]  # the day first, the month, and a year of two digits
+_HALF_DAY = r"(?i) ?[AP]M$"
 _DURATION = r"-?(\d+ days?,?( |$))?(\+?\d+:\d\d:\d\d(\.\d+)?)?"
 
 
@@ -79,6 +83,10 @@ def _dates(cells: pd.Series) -> pd.Series:
 def _parsed(text: pd.Series, order: str) -> pd.Series:
     """With NaT where a cell does not fit."""
     known = text.dropna().head(20)
+    if len(known) and known.str.contains(_HALF_DAY).all():  # pandas reads these a hundred times more slowly
+        plain = text.str.replace(_HALF_DAY, "", regex=True).str.replace(r"^(\d+:\d\d)$", r"\1:00", regex=True)
+        hours = text.str.contains(r"(?i)PM$").astype("Int64") - text.str.contains(r"(?:^| )12:").astype("Int64")
+        return _parsed(plain, order) + pd.to_timedelta(12 * hours.astype(float), "h")
     if known.str.fullmatch(r"\d+:\d\d").all():
         raise UnclearClock(
             int(text.notna().argmax()),
@@ -93,8 +101,11 @@ def _parsed(text: pd.Series, order: str) -> pd.Series:
         text = text.where(text.str.match(_DATE)).str.replace(_DATE, order, regex=True)
         text = text.str.replace(r"^(\d\d)-", r"20\1-", regex=True)
         text = text.where(text.str.match(r"\d{4}-(0?[1-9]|1[0-2])-\d\d?(?!\d)"))  # or the parser would swap them back
-    is_iso = text.dropna().head(20).str.fullmatch(r"\d{4}[-/][-\d T:.+/Z]*").all()
-    return pd.to_datetime(text, utc=True, errors="coerce", format="ISO8601" if is_iso else "mixed")
+    read = partial(pd.to_datetime, utc=True, errors="coerce")
+    if (known := text.dropna().head(20)).str.fullmatch(r"\d{4}[-/][-\d T:.+/Z]*").all():
+        return read(text, format="ISO8601")
+    stamps = read(text, format=guess_datetime_format(known.iloc[0]) or "mixed").dt.as_unit("us")
+    return stamps.fillna(read(text[stamps.isna()], format="mixed"))  # as where only some have a fraction
 
 
 def _unevenness(time: np.ndarray) -> float:
