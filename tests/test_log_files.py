@@ -57,6 +57,11 @@ def started(path):
         (stamps(600, "%d-%b-%Y %H:%M:%S"), 600),
         (stamps(0.5, "%d-%b-%Y %H:%M:%S.%f").str.removesuffix(".000000"), 0.5),
         (stamps(600, "%B %d %Y %I:%M %p"), 600),
+        (stamps(600, "%a %d/%m/%Y %H:%M:%S"), 600),
+        (stamps(600, "%H:%M:%S %d.%m.%Y"), 600),
+        (stamps(600, "%A, %B %d, %Y %I:%M:%S %p", pd.Timestamp("2024-09-04")), 600),
+        (stamps(600, "%d/%m/%Y %I:%M:%S %p").str.replace("AM", "a.m.").str.replace("PM", "p.m."), 600),
+        (stamps(60, "%Y%m%d%H%M%S"), 60),
         (stamps(600, "%Y/%m/%d %H:%M:%S"), 600),
         (stamps(60, "%Y-%m-%d %H:%M:%S UTC"), 60),
         (stamps(60, "%Y-%m-%dT%H:%M:%S+02:00"), 60),
@@ -108,11 +113,17 @@ def test_rounded_stamps_give_the_true_period_and_gain(rate, digits):
     assert relative(nq.fit(UNIT_COST, data).gain, exact) < 1e-4
 
 
+def test_stamps_from_a_computers_coarse_tick_give_the_true_period():
+    assert_rows(nq.Recording.from_arrays(X, U, time=(np.floor(ROW / 50 * 64) / 64).round(3)), 0.02)
+
+
 def test_lost_rows_are_not_taken_for_rounding(rng):
     x, u = held_log(rows=2000)
     for kept in (np.flatnonzero(np.arange(2000) % 10), np.flatnonzero(rng.random(2000) > 0.2)):
         data = nq.Recording.from_arrays(x[kept], u[kept], time=0.01 * kept)
         assert data.period == 0.01 and data.excerpt().starts.sum() == 1 + (np.diff(kept) > 1).sum()
+    noise, kept = rng.normal(size=x.shape), np.flatnonzero(np.arange(2000) % 10)
+    assert nq.Recording.from_arrays(noise[kept], u[kept], time=kept).period == 1
     with pytest.raises(nq.InputError, match="interleaved"):
         nq.Recording.from_arrays(x[rng.permutation(2000)], u, time=np.arange(2000) // 2)
 
@@ -131,6 +142,9 @@ WHOLE = {
     "tags by time": long(FRAME).sort_values("time", kind="stable"),
     "tags in blocks": long(FRAME),
     "tags with a true minus sign": long(FRAME).to_csv(index=False).replace(",-", ",−"),
+    "tags after a slower one": pd.concat([long(FRAME[::2][["time"]].assign(spare=1)), long(FRAME)]),
+    "a sparse column": FRAME.assign(lab=FRAME.x1[::7]),
+    "spaces and decimal commas": FRAME.to_csv(index=False, sep=" ", decimal=","),
     "index": FRAME.to_csv(),
     "counter called #": FRAME.to_csv(index_label="#", sep="\t"),
     "comment mark and tab": "#\t" + FRAME.to_csv(index=False, sep="\t"),
@@ -174,6 +188,8 @@ GERMAN = FRAME.assign(x1=[f"{k + 900:,}".replace(",", ".") for k in ROW], time=R
         (spoiled(NOTED, 20, "ok", '"from'), 'line 20: a " opens'),
         (FRAME.to_csv(index_label="#", sep="\t").replace("u\n", "u\tnote\n", 1), "line 1: # may mark a comment"),
         (FRAME.assign(x2=FRAME.x2[::5]), "one row in 5 is complete, and u changes"),
+        (FRAME.assign(x1="51,096").to_csv(index=False, sep=";"), "decimals or thousands"),
+        (FRAME.assign(state="RUN").to_csv().removeprefix(","), "more cells than the header"),
         (FRAME.assign(x2=None), "'x2' is empty"),
         (long(FRAME.rename(columns={"u": "v"})), "no column 'u'.*'v'"),
     ],
@@ -182,6 +198,24 @@ GERMAN = FRAME.assign(x1=[f"{k + 900:,}".replace(",", ".") for k in ROW], time=R
 def test_what_could_be_misread_is_refused(tmp_path, text, complaint):
     with pytest.raises(nq.InputError, match=complaint):
         read(tmp_path / "log.txt", text)
+
+
+def test_tags_stay_in_their_own_run(tmp_path):
+    runs = [long(FRAME).drop(index=5).assign(run=1), long(FRAME.assign(x1=FRAME.x1 + 9)).assign(run=2)]
+    rows = read(tmp_path / "log.csv", pd.concat(runs), trajectory="run").excerpt()
+    np.testing.assert_allclose(rows.states[:, 0], np.r_[np.delete(X[:, 0], 5), X[:, 0] + 9])
+
+
+def test_a_spare_column_costs_no_rows(tmp_path):
+    text = FRAME.assign(spare=["ERR"] * 100 + [1] * 200).to_csv(index=False, header=False)
+    assert_rows(read(tmp_path / "log.csv", text, time=0, states=[1, 2], inputs=[3]))
+
+
+def test_init_tells_a_rising_temperature_from_the_time(tmp_path):
+    frame = pd.DataFrame({"Timestamp": stamps(2, "%X"), "T": 20 + ROW**0.5, "CO2": X[:, 0], "valve": U[:, 0]})
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    log = started(tmp_path / "log.csv").log
+    assert (log.time, list(log.states), list(log.inputs)) == ("Timestamp", ["T", "CO2"], ["valve"])
 
 
 def test_thousands_may_be_grouped(tmp_path):

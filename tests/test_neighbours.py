@@ -37,6 +37,19 @@ def test_a_system_is_measured_at_its_outputs():
         nq.simulate(control.tf([1, 2], [1, 1]), duration=5)
 
 
+def test_a_sensor_that_saturates_does():
+    plant = control.nlsys(lambda t, x, u, _: -x, lambda t, x, u, _: x.clip(0, 1), states=1, inputs=1, outputs=1)
+    assert not nq.simulate(plant, duration=1, start=[-0.5]).excerpt().states.any()
+
+
+@pytest.mark.parametrize(("denominator", "period"), [([1e-6, 2e-6, 1], 0.05), ([1, 100.01, 1], 5)])
+def test_a_mode_far_faster_than_the_period_is_followed(denominator, period):
+    plant = control.ss(control.tf(1, denominator))
+    rows = nq.simulate(plant, duration=5 * period, period=period, start=[0, 0]).excerpt()
+    exact = control.forced_response(plant.sample(period), rows.time.numpy(), rows.inputs.T.numpy()).outputs
+    assert relative(rows.states[:, 0], exact.ravel()) < 1e-3
+
+
 def test_a_nonlinear_system_gets_the_time():
     plant = control.nlsys(lambda t, x, u, _: [np.cos(t)], lambda t, x, u, _: x**3 + t, states=1, inputs=1, outputs=1)
     rows = nq.simulate(plant, duration=3, start=[0]).excerpt()

@@ -1,6 +1,5 @@
 """The run folder: which one, and whether a run may begin or go on there. It needs no torch."""
 
-import itertools
 import json
 import tomllib
 from collections.abc import Iterator
@@ -30,8 +29,10 @@ class RunFolder:
             return Path("runs", config_path.stem + (f"-{number}" if number > 1 else ""))
 
         if out is None:
-            taken = list(itertools.takewhile(Path.exists, map(name, itertools.count(1))))
-            out = taken[-1] if resume and taken else name(len(taken) + 1)
+            ends = (each.name.rpartition("-")[2] for each in Path("runs").glob("*"))
+            numbers = [1, *(int(each) for each in ends if each.isdecimal())]
+            latest = max((each for each in numbers if name(each).exists()), default=0)
+            out = name(latest if resume and latest else latest + 1)
         folder = cls(out)
         if out.exists() and not out.is_dir():
             raise InputError(f"{out} is a file. Give a folder as --out.")

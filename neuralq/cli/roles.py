@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from neuralq.data.readers.columns import BadCell, matches, numbers
-from neuralq.data.readers.survey import Kind, is_counter, kind_of, time_columns, words
+from neuralq.data.readers.survey import Kind, is_counter, is_fine, kind_of, time_columns, words
 from neuralq.data.readers.table import Request, Table
 from neuralq.data.readers.tables import open_table
 from neuralq.data.readers.text import Column
@@ -20,12 +20,13 @@ from neuralq.errors import InputError
 
 _SETPOINT = r"sp|sv|setp|setpt|setpoint|set point|target|ref|reference|desired|soll(wert)?"
 _PROCESS_VALUE = r"pv|process (value|variable)|ist(wert)?"
-_OUTPUT = r"op|mv|co|(controller|pid) out(put)?|manipulated"  # of a controller
+_OUTPUT = r"op|mv|co(?! ?2)|(controller|pid) out(put)?|manipulated"  # of a controller
 _BESIDE_PV = r"cv|out|output"  # a controller's output too, where another column is the process value
 _INPUT = r"u|input|torque|force|thrust|volt(age|s)?|heater|valve|pwm|duty|command|cmd|action|control|stell\w*"
-_TRAJECTORY = r"episode|trajectory|run|trial|batch"
+_TRAJECTORY = r"^(episode|trajectory|run|trial|batch)( (id|no|nr|number))?$"
 _PERIOD = r"ts|dt|period|sampl(e|ing) (time|period|interval)"
-_BOOKKEEPING = r"index|unnamed|status|quality|mode|done|terminal|terminated|truncated|reward"
+_BOOKKEEPING = r"index$|^unnamed|reward|nanosec|nsecs?"
+_CODE = r"status|quality|mode|done|terminal|terminated|truncated"  # where it has few values
 
 
 @dataclass(eq=False)
@@ -74,13 +75,18 @@ def guess_roles(log: Path) -> Roles:
             roles.trajectory, others = _column(table, place), [*others, place]
         elif _is_called(title, _PERIOD) and len(np.unique(values[values > 0])) == 1:
             roles.period, others = float(np.nanmax(values)), [*others, place]
-        elif kind in (Kind.SIGNAL, Kind.SWITCH) and not is_counter(values) and not _is_called(title, _BOOKKEEPING):
+        elif kind in (Kind.SIGNAL, Kind.SWITCH) and not _is_bookkeeping(title, values):
             name = _name(title, place, [each.name for each in signals])
             signals.append(Signal(name, _column(table, place), title, values, kind is Kind.SWITCH))
     _share_out(log, signals, roles)
     used = [each.title for each in roles.measured + roles.inputs] + [str(table.header[i]) for i in others]
     roles.unused = [title for title in map(str, table.header) if title and title not in used]
     return roles
+
+
+def _is_bookkeeping(title: str, values: np.ndarray) -> bool:
+    is_code = _is_called(title, _CODE) and len(np.unique(values)) < 10
+    return is_code or is_counter(values) or _is_called(title, _BOOKKEEPING)
 
 
 def _share_out(log: Path, signals: list[Signal], roles: Roles) -> None:
@@ -90,6 +96,10 @@ def _share_out(log: Path, signals: list[Signal], roles: Roles) -> None:
     setpoints = called(_SETPOINT)
     idle = setpoints + called("err|error") * bool(setpoints)
     signals = [each for each in signals if each not in idle and len(np.unique(each.values)) != 1]
+    # A spare column with many empty or bad cells would cost the others their rows.
+    needed = called(f"{_PROCESS_VALUE}|{_OUTPUT}|{_INPUT}")
+    sound = [each for each in signals if each in needed or 2 * np.isfinite(each.values).sum() > len(each.values)]
+    signals = sound if len(sound) > 1 else signals
     if len(signals) < 2:
         raise InputError(f"{log} has too few columns that vary. A log needs a measured signal and an input.")
     process_values = called(_PROCESS_VALUE)
@@ -124,7 +134,7 @@ def _is_clear(cells: pd.Series, table: Table) -> bool:
         TimeColumn(table.decimal).seconds(cells.dropna().head(20))
     except BadCell as error:
         return not isinstance(error, UnclearClock)
-    return True
+    return is_fine(cells)
 
 
 def _column(table: Table, place: int) -> Column:
@@ -133,6 +143,6 @@ def _column(table: Table, place: int) -> Column:
 
 
 def _name(title: str, place: int, taken: Collection[str]) -> str:
-    name = "_".join(words(title))
+    name = title if title.isidentifier() else "_".join(words(title))
     is_free = name.isidentifier() and not keyword.iskeyword(name) and name not in [*taken, "pi"]
     return name if is_free else f"column_{place}"

@@ -96,7 +96,8 @@ class _Cleaner:
             self.last, self.origin = replace(block[:1], time=np.array([np.nan])), block.time[0]
         relabelled = block.labels != np.concatenate([self.last.labels, block.labels[:-1]])
         relabelled |= np.diff(episodes, prepend=self.last_episode) > 0
-        time, steps = self._times(block, np.where(relabelled, np.nan, np.diff(block.time, prepend=self.last.time)))
+        stamped = np.where(relabelled, np.nan, np.diff(block.time, prepend=self.last.time))
+        time, steps = self._times(block, stamped, after_hole := np.diff(places, prepend=self.last_place) > self.stride)
         changed = np.diff(block.signals, axis=-2, prepend=self.last.signals).any(-1).reshape(-1, len(time)).any(0)
         # Two different rows under one stamp cannot both be on time, so nothing is joined across them.
         cuts = {
@@ -105,7 +106,7 @@ class _Cleaner:
             _CONFLICT: (steps == 0) & changed,
         }
         self.counts.update({what: int(where.sum()) for what, where in cuts.items()})
-        starts = relabelled | (np.diff(places, prepend=self.last_place) > self.stride) | np.any([*cuts.values()], 0)
+        starts = relabelled | after_hole | np.any([*cuts.values()], 0)
         self.counts["repeated rows were left out"] += int(((steps == 0) & ~changed).sum())
         self.last, self.last_place, self.last_episode = block[-1:], places[-1], episodes[-1]
         keep = (steps != 0) | starts
@@ -131,9 +132,10 @@ class _Cleaner:
                     "Log every signal as often as the input changes, or leave the slower ones out."
                 )
 
-    def _times(self, block: Block, stamped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _times(self, block: Block, stamped: np.ndarray, after_hole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's time from the start, and the step into it."""
-        steps = unrounded(stamped, block.states.reshape(-1, *block.states.shape[-2:])[0])
+        measured = block.states.reshape(-1, *block.states.shape[-2:])[0]
+        steps = np.where(after_hole, stamped, unrounded(np.where(after_hole, np.nan, stamped), measured))
         shifts = self.shift + np.nancumsum(steps - stamped)
         self.shift = shifts[-1]
         self.counts["rounded time stamps were spaced evenly"] += int((np.abs(steps - stamped) > 0).sum())

@@ -302,8 +302,8 @@ def check_source(time: Any, period: float | None, states: Any, outputs: Any) -> 
     """The choices that arrays and logs have in common."""
     if (time is None) == (period is None):
         raise InputError("Give either time or period, and not both.")
-    if period is not None and not 0 < period < math.inf:
-        raise InputError(f"The period is {period}. Give the positive time between rows.")
+    if period is not None and not (hasattr(period, "__float__") and 0 < period < math.inf):
+        raise InputError(f"The period is {period!r}. Give the time between rows, as a positive number.")
     if states is not None and outputs is not None:
         raise InputError("Give either states (the full state) or outputs (a part of it), and not both.")
 

@@ -31,6 +31,8 @@ class Gym:
             self.env = gymnasium.make(environment, **options) if isinstance(environment, str) else environment
         except Exception as error:  # an environment's own code may raise anything
             raise InputError(f"Gymnasium cannot make {environment!r}: {error}") from error
+        if not isinstance(self.env, gymnasium.Env | gymnasium.vector.VectorEnv):
+            raise InputError(f"{environment!r} is no Gymnasium environment. Give its id, or one that is made already.")
         self.is_vector, spaces = isinstance(self.env, gymnasium.vector.VectorEnv), gymnasium.spaces
         self.width, single = getattr(self.env, "num_envs", 1), "single_" * self.is_vector
         if not self.is_vector and isinstance(self.env.observation_space, spaces.Dict):

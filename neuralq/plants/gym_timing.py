@@ -1,6 +1,7 @@
 """How long a step of a Gymnasium environment lasts, and how many make an episode, under whatever wraps it."""
 
 import math
+import re
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -32,7 +33,9 @@ def timing_of(env: Any, action: Any) -> tuple[float, int, int]:
 
 
 def _may_repeat(wrapper: Any) -> bool:
-    return not wrapper.step.__module__.startswith("gymnasium.") or "Skip" in type(wrapper).__name__
+    return not wrapper.step.__module__.startswith("gymnasium.") or bool(
+        re.search("Skip|Repeat", type(wrapper).__name__)
+    )
 
 
 def _repeats(layers: list[Any], action: Any) -> list[int]:

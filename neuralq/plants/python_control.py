@@ -19,7 +19,12 @@ def as_plant(system: Any) -> Plant:
     if not hasattr(system, "ninputs"):
         raise InputError(f"A {type(system).__name__} is no plant. Subclass nq.Plant, or give a python-control system.")
     control = import_extra("control", "control")
-    system = control.ss(system) if isinstance(system, control.TransferFunction) else system
+    try:
+        system = control.ss(system) if isinstance(system, control.TransferFunction) else system
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"python-control cannot give this system states: {error}. Give a StateSpace.") from error
+    if not system.ninputs or not system.noutputs:
+        raise InputError("The system does not say what goes in and comes out. Make it with inputs= and outputs=.")
     return _Discrete(system) if system.isdtime(strict=True) else _Continuous(system)
 
 
@@ -35,10 +40,9 @@ class _Continuous(Plant):
                 "The system's input reaches its output at once (D is not 0), so no controller can read the output "
                 "before it sets the input. Put the sensor's lag, or a delay of one step, in series with it."
             )
-        self.shows_state = np.array_equal(y, x)
         self.partial = bool(np.linalg.matrix_rank(np.nan_to_num(system.linearize(x, u).C)) < self.n)
         # Outputs that are the states, and were given no names, go by the states' names.
-        is_unnamed = self.shows_state and system.output_labels == [f"y[{i}]" for i in range(self.n)]
+        is_unnamed = np.array_equal(y, x) and system.output_labels == [f"y[{i}]" for i in range(self.n)]
         self.states = [_name(each) for each in (system.state_labels if is_unnamed else system.output_labels)]
         self.inputs = [_name(each) for each in system.input_labels]
         self.ports = dict(zip(self.states + self.inputs, system.output_labels + system.input_labels, strict=True))
@@ -47,7 +51,7 @@ class _Continuous(Plant):
         return torch.cat([self._dynamics(x, u), torch.ones_like(x[:, :1])], 1)
 
     def measure(self, x: Tensor) -> Tensor:
-        if self.shows_state:
+        if self.system.outfcn is None:
             return x[..., : self.n]
         if self.is_linear:
             return x[..., : self.n] @ x.new_tensor(self.system.C).T

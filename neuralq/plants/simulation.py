@@ -20,11 +20,11 @@ from neuralq.plants.rollout import roll_out
 
 Field = Callable[[Tensor], Tensor]
 _CHECK_EVERY = 25
-_MOST_SUBSTEPS = 128
+_MANY_SUBSTEPS, _MOST_SUBSTEPS, _GROSS = 128, 4096, 3e-5
 _SHARE_OF_NOISE = 1e-5  # an error that is lost in what the noise does in a period
 _ESCAPED = (
     "The simulation ran off to infinity. Log an unstable plant under feedback, "
-    "or in shorter trajectories with a smaller excitation."
+    "or in shorter trajectories with a smaller excitation. A very stiff plant needs a shorter period."
 )
 
 
@@ -109,6 +109,7 @@ class System:
                 f"{', '.join(plant.inputs)}. Give it frequencies or bounds for each."
             )
         self.start, self.substeps, self.taken = torch.cat([x, xi], -1), 1, 0
+        self.most = _MOST_SUBSTEPS
         noise = torch.as_tensor(plant.noise, dtype=x.dtype).to(x).expand(self.n)
         self.noise = torch.cat([noise, x.new_zeros(xi.shape[-1])]) if noise.any() else noise[:0]
 
@@ -199,14 +200,18 @@ class System:
             return end
 
         after, is_due = integrate(pieces), self.taken % _CHECK_EVERY == 0
-        while is_due and self.substeps < _MOST_SUBSTEPS and y.isfinite().all():
+        while is_due and self.substeps < self.most and y.isfinite().all():
             coarse, after = after, integrate(2 * self.substeps)
-            allowed = 2 * self.tolerance * after.abs().amax(0) + 1e-15
+            # Friction and other jumps never meet the tolerance, so at last only a gross error counts.
+            tolerance = self.tolerance if self.substeps < _MANY_SUBSTEPS else max(self.tolerance, _GROSS)
+            allowed = 2 * tolerance * after.abs().amax(0) + 1e-15
             if is_noisy:
                 allowed = allowed + _SHARE_OF_NOISE * self.noise.abs() * math.sqrt(period)
             if ((after - coarse).abs() <= 15 * allowed).all():  # halving the step leaves a fifteenth as the error
                 break
             self.substeps *= 2
+        if self.substeps == _MOST_SUBSTEPS:  # they were no help, as on the way to infinity
+            self.substeps = self.most = _MANY_SUBSTEPS
         if is_noisy and self.substeps > pieces:
             return self._advance(field, y, period)
         self.taken += 1

@@ -9,12 +9,12 @@ import pandas as pd
 from neuralq.data.readers.text import Column
 
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_STAMP = re.compile(r"\d:\d\d|\d[-/.]\w+[-/.]\d|^\d+ days?\b")
+_STAMP = re.compile(r"(?<![^\W\dT])\d:\d\d|^\d{1,4}[-/.](\d\d?|[A-Za-z]{3,9})[-/.](\d\d?|\d{4})$|^\d+ days?\b")
 STATES = {"false": "0", "true": "1", "off": "0", "on": "1", "no": "0", "yes": "1"}
 # What spreadsheets and historians write in place of a reading.
 BLANKS = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "#value!", "#div/0!"}
 BLANKS |= {"bad", "bad input", "no data", "i/o timeout", "comm fail", "scan off", "shutdown", "calc failed"}
-BLANKS |= {"-1.#ind", "1.#qnan", "#na", "#n/a n/a"}
+BLANKS |= {"inf", "-inf", "-1.#ind", "1.#qnan", "#na", "#n/a n/a"}
 
 
 class BadCell(Exception):
@@ -30,7 +30,7 @@ def is_number(cell: object) -> bool:
 
 
 def is_stamp(cell: object) -> bool:
-    return bool(_STAMP.search(str(cell))) and sum(map(str.isalpha, str(cell))) < 16
+    return bool(_STAMP.search(str(cell))) and sum(map(str.isalpha, str(cell))) < 26
 
 
 def is_reading(cell: str) -> bool:

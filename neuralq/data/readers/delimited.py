@@ -55,12 +55,14 @@ class _File:
             if not self.is_spaced and _counts_rows(body):  # then the rows may lack the last cell instead
                 raise self._refusal(-1, f"{self.header[0]} may mark a comment or name a column. Remove or rename it.")
             self.header = self.header[1:]
+        if not self.is_spaced and _counts_rows(body) and all(any(cells[len(self.header) :]) for cells in body):
+            raise self._refusal(0, _SURPLUS)  # the column with no name may be the first
         self.width = max(len(self.header), *map(len, body))
-        self.wanted = [place for column in request.columns for place in matches(self.header, column)]
+        self.wanted = request.places(self.header)
         self.label = [] if request.label is None else matches(self.header, request.label)
         self.last_due = self._last_due(body) if self.is_spaced else None
         later = (_split(line, key) for line in itertools.islice(self.lines(), HEAD_LINES, _SAMPLE_LINES))
-        self.decimal = request.decimal or decimal_mark(path, itertools.chain(body, later), key)
+        self.decimal = request.decimal or decimal_mark(path, itertools.chain(body, later), self.wanted, key)
 
     def lines(self) -> Iterator[str]:
         with self.open(self.path, "rt", encoding=self.encoding, errors="replace") as file:
@@ -172,9 +174,12 @@ def _aligned(head: list[str], narrow: Grid) -> tuple[Grid, str]:
     wide = [re.split(_WIDE, line.strip()) for line in head]
     lower = range(len(head) // 2, len(head))
     is_wide = 2 * sum(len(wide[i]) > 1 for i in lower) > len(lower)
-    if is_wide and any(re.search(r"[^\W\d] \w|\d \d+:\d\d", cell) for i in lower for cell in wide[i]):
-        return wide, _WIDE
     width = max((len(narrow[i]) for i in lower), default=0)
+    cells = [cell for i in lower for cell in wide[i]]
+    is_named = any(len(row) == width and not any(map(is_number, row)) for row in narrow)
+    is_dated = not is_named and any(re.search(r"\d \d+:\d\d", cell) for cell in cells)
+    if is_wide and (is_dated or any(re.search(r"[^\W\d] \w", cell) for cell in cells)):
+        return wide, _WIDE
     # In a row of names, whichever parting gives one name to each column.
     fits = [len(mine) != width and len(other) == width for mine, other in zip(narrow, wide, strict=True)]
     return [other if fit else mine for mine, other, fit in zip(narrow, wide, fits, strict=True)], r"\s+"

@@ -33,7 +33,8 @@ def find_header(path: Path, grids: Mapping[str, Grid], columns: Sequence[Column]
                 found.append((first - row, Header(key, cells, first)))
     if found:
         return min(found, key=lambda each: each[0])[1]
-    guess = next(filter(None, (_guessed(key, grid) for key, grid in grids.items())), None)
+    positions = [] if names else [column for column in columns if isinstance(column, int)]
+    guess = next(filter(None, (_guessed(key, grid, positions) for key, grid in grids.items())), None)
     if guess is None:
         raise InputError(f"{path} has no two columns of numbers. Check that it is the right file, or save it as CSV.")
     if not (missing := [repr(column) for column in columns if not matches(guess.names, column)]):
@@ -47,32 +48,36 @@ def find_header(path: Path, grids: Mapping[str, Grid], columns: Sequence[Column]
     raise MissingColumn(f"{path} has no column {', '.join(missing)}. Its columns are {listed}. Correct the name.")
 
 
-def decimal_mark(path: Path, rows: Iterable[Sequence[str]], separator: str) -> str:
-    """From the first number that shows it. One such as 1.234 does not, as its mark may group thousands."""
-    unclear, whole, votes = dict[int, str](), dict[int, str](), []
+def decimal_mark(path: Path, rows: Iterable[Sequence[str]], wanted: Sequence[int], separator: str) -> str:
+    """From the numbers that show it, in the wanted columns or else in all.
+
+    One such as 1.234 does not show it, as its mark may group thousands.
+    """
+    unclear, whole, votes = dict[int, str](), set[int](), list[tuple[int, str]]()
     for cells in rows:
         for place, cell in enumerate(cells):
-            if not is_number(cell) or is_stamp(cell):
+            if (wanted and place not in wanted) or not is_number(cell) or is_stamp(cell):
                 continue
             if not (marks := re.findall("[.,]", cell)):
-                whole[place] = cell if cell.strip("0") else whole.get(place, "")
+                whole |= {place} if cell.strip("0") else set()
             elif len(set(marks)) == 1 and _GROUPED.fullmatch(cell):
                 unclear[place] = cell
             else:
-                votes.append(marks[-1])
+                votes.append((place, marks[-1]))
         if len(votes) > 200:
             break
-    if votes or not unclear:
-        return "," if 2 * votes.count(",") > len(votes) else "."
+    shown = [mark for _, mark in votes] or [cell[-4] for cell in unclear.values()]
+    mark = "," if 2 * shown.count(",") > len(shown) else "."
     for place, cell in unclear.items():
         # Three decimals would be written after every number of the column.
-        is_mixed = whole.get(place) and (separator != "," or "," in cell)
-        if is_mixed or ("," in cell and separator != ";"):
+        is_mixed = place in whole and separator != ","
+        is_open = not votes and (is_mixed or ("," in cell and separator != ";"))
+        if is_open or (mark not in cell and place not in dict(votes)):
             raise InputError(
                 f"{path}: the mark in {cell!r} may stand for decimals or thousands. Say which is the decimal mark, "
                 'with decimal = "." or decimal = ",".'
             )
-    return "," if "," in next(iter(unclear.values())) else "."
+    return mark
 
 
 def _has_words(cells: Sequence[str]) -> bool:
@@ -91,13 +96,16 @@ def _first_row(grid: Grid, begin: int, places: Sequence[int]) -> int | None:
     return None
 
 
-def _guessed(key: str, grid: Grid) -> Header | None:
+def _guessed(key: str, grid: Grid, positions: Sequence[int]) -> Header | None:
     """With no names to go by. The data are where the columns hold what they do further down."""
     filled = [row for row, cells in enumerate(grid) if any(cells)]
     lower = [grid[row] for row in filled[len(filled) // 2 :]]
     width = max(map(len, lower), default=0)
     by_column = [[cells[i] for cells in lower if i < len(cells) and cells[i]] for i in range(width)]
     places = [i for i, cells in enumerate(by_column) if 2 * sum(map(_is_datum, cells)) > len(cells)]
+    places = [i for i in places if i in positions] if len(set(places) & set(positions)) > 1 else places
+    if key == "," and any(re.fullmatch(r"\d+\s+-?\d+", cells[0]) for cells in by_column if cells):
+        return None  # these are decimal commas, between spaces
 
     def at_places(row: int) -> list[str]:
         return [grid[row][i] if i < len(grid[row]) else "" for i in places]
@@ -117,7 +125,11 @@ def _guessed(key: str, grid: Grid) -> Header | None:
             if names:
                 break
         elif len(set(cells)) > len(cells) / 2 and any(map(str.isalpha, "".join(cells))):
-            names = grid[row] if names is None or len(set(cells)) == len(cells) else names
+            names = (
+                grid[row]
+                if names is None or len({each for each in cells if not is_number(each)}) == len(cells)
+                else names
+            )
             first = filled[filled.index(row) + 1] if is_data(filled[filled.index(row) + 1]) else first
     return Header(key, names or _numbered(width), first)
 

@@ -13,6 +13,7 @@ from neuralq.data import ranks
 from neuralq.data.cleaning import Block, clean
 from neuralq.data.clock import in_seconds
 from neuralq.data.readers.columns import BadCell, matches, numbers
+from neuralq.data.readers.survey import words
 from neuralq.data.readers.table import Request
 from neuralq.data.readers.tables import open_table
 from neuralq.data.readers.text import Column, Columns, name_columns
@@ -104,7 +105,7 @@ def _blocks(
     if len(set(place.values())) < len(request.columns):
         raise InputError(f"{path}: one column is used for two things among {request.columns}. Give each its own.")
     read, last_label, times = 0, "", TimeColumn(table.decimal)
-    filled = np.zeros(len(signals), dtype=bool)
+    filled, halves = np.zeros(len(signals), dtype=bool), list[int]()
     try:
         for frame in (each for each in table.frames if not each.empty):
             values = []
@@ -112,7 +113,8 @@ def _blocks(
                 values.append(numbers(frame[place[column]], table.decimal))
             if clock:
                 column = clock[0]
-                stamps = times.seconds(_time_cells(frame, [place[each] for each in clock]))
+                halves = halves or _with_other_half(table.header, frame, [place[each] for each in clock])
+                stamps = times.seconds(joined(frame, halves))
             else:
                 stamps = (read + np.arange(len(frame))) * float(period or 0)
             labels = np.zeros(len(frame))
@@ -132,14 +134,16 @@ def _blocks(
         raise InputError(f"{path}: the column {signals[filled.argmin()]!r} is empty. Name another, or leave it out.")
 
 
-def _time_cells(frame: pd.DataFrame, places: list[int]) -> pd.Series:
-    """A date joins a time of day, even where only one of them was named."""
+def _with_other_half(header: Sequence[object], frame: pd.DataFrame, places: list[int]) -> list[int]:
+    """A date before its time of day, even where only one of them was named."""
     halves = {is_half(frame[place]): place for place in places}
     if len(places) == 1 and None not in halves:
-        beside = (place for place in (places[0] + 1, places[0] - 1) if place in frame)
+        beside = (each for each in (places[0] + 1, places[0] - 1) if each in frame and frame[each].notna().all())
         halves = {is_half(frame[place]): place for place in beside} | halves
+        if "time" in halves and {"elapsed", "duration", "runtime"} & set(words(header[halves["time"]])):
+            return places
     if {"date", "time"} <= halves.keys():
-        return joined(frame[halves["date"]], frame[halves["time"]])
+        return [halves["date"], halves["time"]]
     if len(places) > 1:
         raise BadCell(0, str(frame[places[0]].iloc[0]), "and the other column are not a date and a time of day")
-    return frame[places[0]]
+    return places

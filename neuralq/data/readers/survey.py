@@ -61,20 +61,30 @@ def time_columns(header: Sequence[object], frame: pd.DataFrame, decimal: str, in
     halves = {is_half(frame[place]): place for place in reversed(kinds) if kinds[place] is Kind.STAMP}
     if None not in halves and len(halves) == 2:
         return [halves["date"], halves["time"]]
-    # Best is a number that is named like time, and of several the most even. Last is any that counts in even steps.
-    ranks = {place: (1 + 2 * (half is not None), 0.0) for half, place in halves.items()}
+    # Stamps come before numbers that are named like time, and those before any that merely rise evenly.
+    ranks = {
+        place: (0 if half != "date" and (is_fine(frame[place]) or not in_order) else 3, 0.0)
+        for half, place in halves.items()
+    }
     for place in (place for place, kind in kinds.items() if kind is Kind.SIGNAL):
-        is_named = bool(_TIME & set(words(header[place])))
         with suppress(BadCell):
             values = numbers(frame[place].dropna(), decimal)
             steps = np.diff(values[np.isfinite(values)])
-            steps = steps[steps != 0]
-            if len(steps) and max((steps > 0).mean(), (steps < 0).mean()) > 0.8 and is_named:
-                is_fine = len(steps) > len(values) / 2 or not in_order
-                ranks[place] = (0 if is_fine else 2, float(np.abs(steps / np.median(steps) - 1).clip(0, 1).mean()))
+            if not len(steps := steps[steps != 0]):
+                continue
+            unevenness = float(np.abs(np.abs(steps) / np.median(np.abs(steps)) - 1).clip(0, 1).mean())
+            named = _TIME & set(words(header[place]))
+            is_named = named and (named != {"t"} or unevenness < 0.2 or header[place] == "t")  # T may be a temperature
+            if is_named and max((steps > 0).mean(), (steps < 0).mean()) > 0.8:
+                ranks[place] = (1 if is_fine(frame[place]) or not in_order else 2, unevenness)
             elif in_order and is_counter(values) and steps[0] != 1:
                 ranks[place] = (4, 0.0)
     return [min(ranks, key=ranks.__getitem__)] if ranks else []
+
+
+def is_fine(cells: pd.Series) -> bool:
+    """Whether most rows have a time of their own."""
+    return bool(cells.ne(cells.shift()).mean() > 0.5)
 
 
 def is_counter(values: np.ndarray) -> bool:

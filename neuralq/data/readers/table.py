@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from neuralq.data.readers.columns import matches
 from neuralq.data.readers.text import Column
 from neuralq.errors import InputError
 
@@ -23,6 +24,9 @@ class Request:
     columns: Sequence[Column] = field(default_factory=list)
     label: Column | None = None
     decimal: str | None = None
+
+    def places(self, header: Sequence[object]) -> list[int]:
+        return [place for column in self.columns for place in matches(header, column)]
 
 
 @dataclass(frozen=True)

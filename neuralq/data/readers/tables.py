@@ -63,7 +63,7 @@ def _sheet(path: Path, request: Request) -> Table:
     frame = sheets[name].iloc[first:].reset_index(drop=True).infer_objects()
     # A number that the sheet holds as one has no mark.
     typed = ([cell if isinstance(cell, str) else "" for cell in row] for row in frame.head(HEAD_LINES).to_numpy())
-    decimal = request.decimal or decimal_mark(path, typed, ";")
+    decimal = request.decimal or decimal_mark(path, typed, request.places(header), ";")
     return Table(header, iter([frame]), lambda row: f"sheet {name!r}, row {first + row + 1}", decimal)
 
 

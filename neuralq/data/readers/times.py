@@ -1,6 +1,7 @@
 """A time column as seconds: numbers, durations, times of day, or dates in one order for the whole file."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,13 @@ from neuralq.data.readers.columns import BLANKS, BadCell, as_text, is_stamp, num
 
 _DATE = r"^(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})(?!\d),?"
 _ORDERS = [r"\3-\2-\1", r"\3-\1-\2", r"\1-\2-\3"]  # the day first, the month, and a year of two digits
+_PLAINER = {
+    r"(:\d\d),(\d)": r"\1.\2",
+    r"(?i)([ap])\. ?m\.": r"\1M",
+    r" [A-Z]{3,5}$": "",  # a zone; where the clocks change, the jump in time cuts the trajectory
+    r"^[^\W\d]+[.,]* (\d+[./-]\d+[./-])": r"\1",  # a weekday
+    r"^(\d+:[\d:.]+(?: ?[AaPp][Mm])?),? (.+[./-].+)$": r"\2 \1",  # the time before the date
+}
 _HALF_DAY = r"(?i) ?[AP]M$"
 _DURATION = r"-?(\d+ days?,?( |$))?(\+?\d+:\d\d:\d\d(\.\d+)?)?"
 
@@ -23,19 +31,23 @@ class TimeColumn:
 
     def __init__(self, decimal: str) -> None:
         self.decimal = decimal
-        self.origins: dict[str, int | None] = dict.fromkeys(_ORDERS)  # for each order that is still possible
+        self.origins: dict[str, Any] = dict.fromkeys(_ORDERS)  # for each order that is still possible
 
     def seconds(self, cells: pd.Series) -> np.ndarray:
         if not are_stamps(cells):
-            return numbers(cells, self.decimal)
+            values = numbers(cells, self.decimal)
+            if not 19_000_101e6 < np.nanmax(values, initial=0) < 21_000_101e6:
+                return values
+            digits = pd.Series(values).map("{:.3f}".format)  # a date and a time, written with no marks
+            cells = pd.to_datetime(digits, format="%Y%m%d%H%M%S.%f", errors="coerce")
+            if cells.isna().sum() > np.isnan(values).sum():
+                return values
         if cells.dtype.kind in "mM":
             return self._elapsed(_ORDERS[0], cells)
-        # A zone's name goes. Where the clocks change, the jump in time cuts the trajectory.
-        text = (
-            as_text(cells)
-            .str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
-            .str.replace(r" [A-Z]{3,5}$", "", regex=True)
-        )
+        text = as_text(cells)
+        for pattern, plain in _PLAINER.items():
+            if text.head(200).str.replace(pattern, plain, regex=True).ne(text.head(200)).any():
+                text = text.str.replace(pattern, plain, regex=True)
         text = text.mask(text.str.lower().isin(BLANKS))
         has_dates = text.str.match(_DATE).any()
         readings = {order: _parsed(text, order) for order in list(self.origins)[: None if has_dates else 1]}
@@ -48,10 +60,11 @@ class TimeColumn:
         return best
 
     def _elapsed(self, order: str, stamps: pd.Series) -> np.ndarray:
-        ticks = stamps.dt.as_unit("us").astype("int64").astype("Int64").mask(stamps.isna())
-        if self.origins[order] is None and ticks.notna().any():
-            self.origins[order] = ticks.dropna().iloc[0]
-        return (ticks - (self.origins[order] or 0)).to_numpy(dtype=float, na_value=np.nan) / 1e6
+        if self.origins[order] is None and stamps.notna().any():
+            self.origins[order] = stamps.dropna().iloc[0]
+        if self.origins[order] is None:
+            return np.full(len(stamps), np.nan)
+        return (stamps - self.origins[order]).dt.total_seconds().to_numpy()
 
 
 def are_stamps(cells: pd.Series) -> bool:
@@ -71,7 +84,11 @@ def is_half(cells: pd.Series) -> str | None:
     return "time" if text.str.fullmatch(r"(?i)[\d:.,]+ ?([AP]M)?").all() else None
 
 
-def joined(dates: pd.Series, times: pd.Series) -> pd.Series:
+def joined(frame: pd.DataFrame, places: list[int]) -> pd.Series:
+    """The time column, or a date and a time of day as one. A date stands for any empty cells under it."""
+    if len(places) == 1:
+        return frame[places[0]]
+    dates, times = frame[places[0]].ffill(), frame[places[1]]
     return (_dates(dates) + " " + as_text(times)).mask(dates.isna() | times.isna())
 
 
@@ -91,7 +108,7 @@ def _parsed(text: pd.Series, order: str) -> pd.Series:
         raise UnclearClock(
             int(text.notna().argmax()),
             known.iloc[0],
-            "could be hours and minutes, or minutes and seconds. Give period in place of time",
+            "could be hours and minutes, or minutes and seconds. Give period, with the oldest row first",
         )
     if known.str.fullmatch(r"\d+:\d\d(\.\d+)?").all():  # a spreadsheet's minutes and seconds
         text, known = "0:" + text, "0:" + known
