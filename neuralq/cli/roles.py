@@ -98,7 +98,9 @@ def _share_out(log: Path, signals: list[Signal], roles: Roles) -> None:
     signals = [each for each in signals if each not in idle and len(np.unique(each.values)) != 1]
     # A spare column with many empty or bad cells would cost the others their rows.
     needed = called(f"{_PROCESS_VALUE}|{_OUTPUT}|{_INPUT}")
-    sound = [each for each in signals if each in needed or 2 * np.isfinite(each.values).sum() > len(each.values)]
+    filled = {each: np.isfinite(each.values).sum() for each in signals}
+    usual = min((filled[each] for each in needed), default=max(filled.values(), default=0))
+    sound = [each for each in signals if each in needed or 2 * filled[each] > usual]
     signals = sound if len(sound) > 1 else signals
     if len(signals) < 2:
         raise InputError(f"{log} has too few columns that vary. A log needs a measured signal and an input.")

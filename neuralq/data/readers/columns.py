@@ -9,7 +9,7 @@ import pandas as pd
 from neuralq.data.readers.text import Column
 
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_STAMP = re.compile(r"(?<![^\W\dT])\d:\d\d|^\d{1,4}[-/.](\d\d?|[A-Za-z]{3,9})[-/.](\d\d?|\d{4})$|^\d+ days?\b")
+_STAMP = re.compile(r"(?<![^\W\dT])\d:\d|(^|\s)\d{1,4}[-/.](\d\d?|[A-Za-z]{3,9})[-/.](\d\d?|\d{4})$|^\d+ days?\b")
 STATES = {"false": "0", "true": "1", "off": "0", "on": "1", "no": "0", "yes": "1"}
 # What spreadsheets and historians write in place of a reading.
 BLANKS = {"", "-", "--", "?", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "#value!", "#div/0!"}

@@ -28,6 +28,7 @@ _COMMENT_MARK = re.compile(r"^\s*(#+|%+|//) *(?=[^\s,;|])")
 _SAMPLE_BYTES = 1 << 18
 _SAMPLE_LINES = 100_000  # in which to look for a decimal mark
 _SURPLUS = "there are more cells than the header has names. Name each column; with decimal commas, use semicolons."
+_ASKEW = "the rows do not line up with the header. Save the file as CSV, with a name for each column."
 _UNCLOSED = 'a " opens here, and takes in the rows under it. Close it or remove it.'
 
 
@@ -50,13 +51,7 @@ class _File:
         key, self.header, self.first = find_header(path, grids, request.columns)
         self.separator, self.is_spaced = spaces if key == " " else key, key == " "
         body = [cells for cells in grids[key][self.first :] if any(cells)]
-        # A lone # is a column's name where the rows have a cell for it, and else the mark of a comment.
-        if re.fullmatch(r"#+|%+|//", self.header[0]) and max(map(len, body)) < len(self.header):
-            if not self.is_spaced and _counts_rows(body):  # then the rows may lack the last cell instead
-                raise self._refusal(-1, f"{self.header[0]} may mark a comment or name a column. Remove or rename it.")
-            self.header = self.header[1:]
-        if not self.is_spaced and _counts_rows(body) and all(any(cells[len(self.header) :]) for cells in body):
-            raise self._refusal(0, _SURPLUS)  # the column with no name may be the first
+        self._line_up(body)
         self.width = max(len(self.header), *map(len, body))
         self.wanted = request.places(self.header)
         self.label = [] if request.label is None else matches(self.header, request.label)
@@ -83,6 +78,19 @@ class _File:
             raise InputError(f"{self.path}, line {line}: {_SURPLUS if found[1] else _UNCLOSED}") from None
         except (EOFError, zlib.error, lzma.LZMAError) as error:
             raise InputError(f"{self.path} is cut short or damaged: {error}. Restore it from a copy.") from None
+
+    def _line_up(self, body: Grid) -> None:
+        """Where the header and the rows differ in length, it may be open which name belongs to which column."""
+        is_numbered = not self.is_spaced and _counts_rows(body)
+        if max(map(len, body)) < len(self.header):
+            if re.fullmatch(r"#+|%+|//", first := self.header[0]):
+                if is_numbered:
+                    raise self._refusal(-1, f"{first} may mark a comment or name a column. Remove or rename it.")
+                self.header = self.header[1:]
+            elif "" in self.header[1:-1] and self.header[-1]:
+                raise self._refusal(0, _ASKEW)
+        elif is_numbered and all(any(each[len(self.header) :]) for each in body):
+            raise self._refusal(0, _SURPLUS)
 
     def _checked_frames(self) -> Iterator[pd.DataFrame]:
         short = None
@@ -127,7 +135,7 @@ class _File:
         """The last column that every row must fill. Only a note may be left off."""
         full = [cells for cells in body if len(cells) == len(self.header)]
         if not full:
-            raise self._refusal(0, "the rows do not line up with the header. Save the file as CSV.")
+            raise self._refusal(0, _ASKEW)
         is_due = [any(is_reading(cell) or is_stamp(cell) for cell in column) for column in zip(*full, strict=True)]
         return max([i for i, due in enumerate(is_due) if due] + self.wanted)
 

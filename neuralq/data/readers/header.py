@@ -89,8 +89,11 @@ def _is_datum(cell: str) -> bool:
 
 
 def _first_row(grid: Grid, begin: int, places: Sequence[int]) -> int | None:
-    """Skips units and rules under the header."""
+    """Skips units and rules under the header, and rows such as "min" that have a word where the data have none."""
+    has_titles = _is_datum(next((cells[0] for cells in reversed(grid) if any(cells)), ""))
     for row in range(begin, len(grid)):
+        if has_titles and any(grid[row][:1]) and grid[row][0].isalpha() and not _is_datum(grid[row][0]):
+            continue
         if sum(_is_datum(grid[row][i]) for i in places if i < len(grid[row])) > (len(places) > 2):
             return row
     return None

@@ -12,7 +12,10 @@ from neuralq.data.readers.columns import BLANKS, BadCell, as_text, is_stamp, num
 _DATE = r"^(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})(?!\d),?"
 _ORDERS = [r"\3-\2-\1", r"\3-\1-\2", r"\1-\2-\3"]  # the day first, the month, and a year of two digits
 _PLAINER = {
+    r":(\d)\b": r":0\1",
     r"(:\d\d),(\d)": r"\1.\2",
+    r"(:\d\d):(\d{3})\b": r"\1.\2",
+    r"(\d[-./]\d+[-./]\d+)[-_,](\d+:)": r"\1 \2",
     r"(?i)([ap])\. ?m\.": r"\1M",
     r" [A-Z]{3,5}$": "",  # a zone; where the clocks change, the jump in time cuts the trajectory
     r"^[^\W\d]+[.,]* (\d+[./-]\d+[./-])": r"\1",  # a weekday
@@ -45,8 +48,9 @@ class TimeColumn:
         if cells.dtype.kind in "mM":
             return self._elapsed(_ORDERS[0], cells)
         text = as_text(cells)
+        sample = text[:: len(text) // 499 + 1]
         for pattern, plain in _PLAINER.items():
-            if text.head(200).str.replace(pattern, plain, regex=True).ne(text.head(200)).any():
+            if sample.str.replace(pattern, plain, regex=True).ne(sample).any():
                 text = text.str.replace(pattern, plain, regex=True)
         text = text.mask(text.str.lower().isin(BLANKS))
         has_dates = text.str.match(_DATE).any()
