@@ -69,13 +69,16 @@ def networks(device):
 
 
 def sweep(device):
-    data = recording(*held_log(rows=500))
+    data, costs = swing_log(600), []
 
     def learn(on):
-        qs = [nq.MLP(nq.LinearQ(UNIT_COST, data).domain.to(on), layers=[8], seed=seed) for seed in range(2)]
-        return nq.fit_many(qs, data, solver=nq.Minibatch(steps=12))[1].q
+        qs = [nq.MLP(nq.LinearQ(SWING_UP, data).domain.to(on), layers=[8], seed=seed) for seed in range(2)]
+        result = nq.fit_many(qs, data, solver=nq.Minibatch(steps=12))[1]
+        costs.append(result.predicted_cost)
+        return result.q
 
     alike(learn, device, 1e-2)
+    assert relative(*costs) < 0.05
 
 
 def rehearsed_network(device):

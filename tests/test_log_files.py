@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+from compression import zstd
 from problems import UNIT_COST, held_log, relative
 from typer.testing import CliRunner
 
@@ -266,6 +267,7 @@ def write_tdms(path, arrays):
 
 WRITERS = {
     "log.csv.gz": lambda path, _: path.write_bytes(gzip.compress(FRAME.to_csv(index=False).encode())),
+    "log.csv.zst": lambda path, _: path.write_bytes(zstd.compress(FRAME.to_csv(index=False).encode())),
     "log.npz": lambda path, arrays: np.savez(path, **arrays, settings=np.array([{"gain": 2}])),
     "log.mat": lambda path, arrays: scipy.io.savemat(path, {"K": [1, 2], "rig": {"run": arrays}}),
     "v73.mat": lambda path, arrays: hdf5storage.savemat(str(path), {"run": arrays, "K": np.ones(2)}, format="7.3"),

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from problems import UNIT_COST, A, B, held_log, linear_policy, policy_error, recording, relative
+from problems import SWING_UP, UNIT_COST, A, B, held_log, linear_policy, policy_error, recording, relative, swing_log
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from torch import nn
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import neuralq as nq
 from neuralq import reference
+from neuralq.checks.course import Convoy
 from neuralq.losses.smoothed import SmoothedResidual
 
 GAIN, VALUE = reference.sampled_riccati(A, B, np.eye(2), 1, 0.1, 0.05)[:2]
@@ -268,3 +269,19 @@ def test_a_network_learns_on_line_in_constant_memory(loss):
             sizes.add(len(learner.rule.tail))
     assert len(sizes) == 1
     assert error(learner.q, first) < 0.2
+
+
+@pytest.mark.parametrize("outputs", [False, True])
+def test_checks_in_a_batch_are_those_of_each_alone(outputs, monkeypatch):
+    x, u = held_log(rows=1500, sensor=0.002, excitation=3)
+    data = recording(x[:, 0], u, outputs=["y"]) if outputs else swing_log(2000)
+    problem = nq.Problem("y**2 + 0.1*u**2", discount=0.5, limits={"u": (-1, 1)}) if outputs else SWING_UP
+    history, batches, run = nq.History(1, 1) if outputs else None, [], Convoy._run
+    monkeypatch.setattr(Convoy, "_run", lambda self, *starts: batches.append(len(self.qs)) or run(self, *starts))
+    qs = [nq.MLP(problem, data, layers=[16], history=history, seed=seed).double() for seed in range(3)]
+    results = nq.fit_many(qs, data, solver=nq.Minibatch(steps=200))
+    assert batches == [3] and len({each.predicted_cost for each in results}) == 3
+    for result in results:
+        alone = nq.assess(result.q, data)
+        assert result.predicted_cost == pytest.approx(alone.predicted_cost, rel=1e-6)
+        assert [each["outcome"] for each in result.checks] == [each["outcome"] for each in alone.checks]

@@ -1,6 +1,7 @@
 """A log, examined once for a problem, as the judge of any controller for it. Every entry point goes through here."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -113,6 +114,9 @@ class Judge:
     def objects(self) -> bool:
         return any(check.failed for check in self.checks)
 
+    def expect(self, qs: Sequence[QFunction]) -> None:
+        """These are alike, and will be heard in this order. So their runs can be made as one batch."""
+
     @torch.no_grad()
     def hear(self, q: QFunction, converged: bool = True) -> Finding:
         """A solver that has not `converged` may still have found a good policy, so the closed loop decides."""
@@ -173,6 +177,10 @@ class _BySurrogate(Judge):
             require_restful_goal(self.domain, self.identified)
         self.designer = Designer(self.identified, self.domain.cost, self.domain.inputs)
         self._loop = LoopChecks(self.designer, self.domain, self.endings)
+
+    def expect(self, qs: Sequence[QFunction]) -> None:
+        if self.designer and (finite := [q for q in qs if q.is_finite()]):
+            self._loop.expect(finite)
 
     def _closed_loop(self, q: QFunction) -> Finding:
         return self._loop(q)

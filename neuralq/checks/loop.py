@@ -1,6 +1,8 @@
 """The checks on a controller's closed loop, around the surrogate's witness and its siblings."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -8,6 +10,7 @@ import torch
 
 from neuralq.checks.agreement import effect_on_value
 from neuralq.checks.check import Check, Finding
+from neuralq.checks.course import Convoy
 from neuralq.checks.evidence import Scene
 from neuralq.checks.figures import logged_cost
 from neuralq.checks.rollouts import STRAYS, Bench, Runs, Subject
@@ -21,15 +24,26 @@ from neuralq.surrogates.robustness import MOST_DOUBT, MOST_LOST, MOST_PEAK, Jury
 _MISMATCH = 3.0  # the factor by which the input's effect may differ from what the Q-function holds
 _MOST_PARTING = 0.2  # of the motion: 2.5 standard errors must not undo half of it
 _TIE = 0.01  # costs that differ by less are the same
+_CONVOY = 16, 256  # controllers in a batch: on a CPU, whose cache more would outgrow, and on a GPU
+_CONVOY_NUMBERS = 1 << 28  # that its runs may hold
 
 
 class LoopChecks:
     def __init__(self, designer: Designer, domain: Domain, endings: Endings | None) -> None:
         self.designer, self.domain, self.bench = designer, domain, Bench(designer, domain, endings)
+        self._expected: dict[QFunction, tuple[Convoy, int]] = {}
+
+    def expect(self, qs: Sequence[QFunction]) -> None:
+        size = max(1, min(_CONVOY[qs[0].domain.low.is_cuda], _CONVOY_NUMBERS // self.bench.numbers))
+        for group in itertools.batched(qs, size):
+            convoy = Convoy(group, self.bench.course)
+            self._expected |= {q: (convoy, member) for member, q in enumerate(group) if len(group) > 1}
 
     def __call__(self, q: QFunction) -> Finding:
         feedback, model = Feedback(q).hurried(), self.designer.model
         subject, smooth = _subject(feedback), not q.domain.inputs.finite
+        if place := self._expected.pop(q, None):
+            subject = replace(subject, in_convoy=partial(Convoy.chunks, *place))
         finding, runs, hearings = Finding(), None, []
         if smooth:
             goal = (self.designer.x, subject.at_rest(self.designer.x[: model.n]), self.designer.u)

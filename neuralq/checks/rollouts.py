@@ -1,18 +1,19 @@
 """Running a controller on the surrogate from logged states: with noise for its cost, and on the siblings without."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from neuralq.checks.course import Chunk, Course
 from neuralq.data.motion import state_change
 from neuralq.data.regression import centre_and_scale
 from neuralq.memory.history import History
 from neuralq.memory.memory import Memory
-from neuralq.plants.rollout import Law, roll_out
+from neuralq.plants.rollout import Law
 from neuralq.qfunctions.domain import Domain
 from neuralq.surrogates.design import Design, Designer
 from neuralq.surrogates.endings import Endings
@@ -29,13 +30,17 @@ _STILL = 0.003  # of a signal's spread: a smaller ripple counts as rest
 
 @dataclass(frozen=True)
 class Subject:
-    """What is run. `act` takes (measurement, kept); `free` is the same without limits."""
+    """What is run. `act` takes (measurement, kept); `free` is the same without limits.
+
+    `in_convoy` gives its runs from (x, kept), where they are made in a batch with those of others.
+    """
 
     memory: Memory
     act: Law
     free: Law
     at_rest: Callable[[Tensor], Tensor]
     is_linear: bool
+    in_convoy: Callable[[Tensor, Tensor], Iterator[Chunk]] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,17 @@ class Bench:
             )
 
         self.picks = torch.cat([spread_over(_NOISY), spread_over(groups)])
-        self.weights = torch.cat([model.witness[:1].expand(_NOISY, -1, -1), model.witness])
         self.chunk = min(max(50, round(8 * model.pace)), _LONGEST // 8)
+        self.needed = max(12 * self.chunk, 150 * model.pace)  # rows, for runs that neither rest nor escape
+        weights = torch.cat([model.witness[:1].expand(_NOISY, -1, -1), model.witness])
+        # Under total cost, noise would make every cost infinite.
+        loud = (torch.arange(len(weights)) < _NOISY * (self.fade < 1)).double()[:, None, None]
+        self.course = Course(model, endings, weights, loud, self.chunk)
+
+    @property
+    def numbers(self) -> int:
+        """At most, in the runs of one controller."""
+        return round(min(self.needed, _LONGEST)) * self.picks.numel() * len(self.model.centre)
 
     def run(self, subject: Subject, cost_only: bool = False) -> Runs:
         model, n, designer = self.model, self.n, self.designer
@@ -89,11 +103,10 @@ class Bench:
         if extends and subject.is_linear and not self.domain.inputs.limited:
             return Runs(self._denoised(self._to_go(subject, goal, model.starts, kept).mean()), 0.0, 0.0, [goal])
         x, kept = self._starts(subject, kept, _NOISY if cost_only else len(self.picks))
-        (law, advance), costs = self._noisy(subject.act, len(x)), x.new_zeros(_NOISY, _RUNS)
-        needed, fading, quiet = max(12 * self.chunk, 150 * model.pace), 1.0, list[Tensor]()
-        doubt = None
+        chunks = subject.in_convoy(x, kept) if subject.in_convoy else self.course.chunks(subject.act, x, kept)
+        costs, needed, fading, quiet, doubt = x.new_zeros(_NOISY, _RUNS), self.needed, 1.0, list[Tensor](), None
         while len(quiet) * self.chunk < min(needed, _LONGEST):
-            path, u, kept = roll_out(law, advance, x, kept, self.chunk)
+            path, u, kept = next(chunks)
             doubt = doubt if quiet or cost_only else self._doubt(path[:, :_NOISY], u[:, :_NOISY])
             x, y = path[-1], self.domain.cost.near_goal(path[..., :n])
             now, then = (self.domain.cost(each[:, :_NOISY], u[:, :_NOISY]) for each in (y[:-1], y[1:]))
@@ -208,30 +221,6 @@ class Bench:
             return u.expand(*y.shape[:-1], -1), kept
 
         return self.run(Subject(History(), act, act, lambda y: y[..., :0], True), cost_only=True).cost
-
-    def _noisy(self, act: Law, groups: int) -> tuple[Law, Callable[[Tensor, Tensor], Tensor]]:
-        """Under total cost, noise would make every cost infinite."""
-        model, n, generator = self.model, self.n, torch.Generator().manual_seed(0)
-        loud = (torch.arange(groups) < _NOISY * (self.fade < 1)).double()[:, None, None]
-        weights, reach, senses = (
-            self.weights[:groups],
-            1e4 * model.spread[: model.starts.shape[1]],
-            bool(model.sensor.any()),
-        )
-        lowest, highest = (model.centre[: len(reach)] + sign * reach for sign in (-1, 1))
-
-        def law(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-            y = x[..., :n]
-            if senses:
-                y = y + loud * model.sensor * torch.randn(y.shape, generator=generator, dtype=y.dtype)
-            return act(y, kept)
-
-        def advance(x: Tensor, u: Tensor) -> Tensor:
-            noise = loud * model.draw((len(self.picks), _RUNS), generator)[:groups]
-            after = model.advance(x, u, weights, noise).nan_to_num(1e300).clamp(lowest, highest)
-            return after.where(self.endings.price(x[..., :n]).isnan()[..., None], x) if self.endings else after
-
-        return law, advance
 
     def _has_ended(
         self, quiet: list[Tensor], u: Tensor, escaped: Tensor, linear: bool, weight: float, cost_only: bool

@@ -108,7 +108,7 @@ class _Cleaner:
         self.counts.update({what: int(where.sum()) for what, where in cuts.items()})
         starts = relabelled | after_hole | np.any([*cuts.values()], 0)
         self.counts["repeated rows were left out"] += int(((steps == 0) & ~changed).sum())
-        self.last, self.last_place, self.last_episode = block[-1:], places[-1], episodes[-1]
+        self.last, self.last_place, self.last_episode = block[-1:], int(places[-1]), episodes[-1]
         keep = (steps != 0) | starts
         return self._rows(replace(block, time=time)[keep], starts[keep]) if keep.any() else None
 

@@ -155,8 +155,7 @@ class _Tracer(fx.Interpreter):
         return np.stack([self._mm(*each) for each in zip(a, b, strict=True)])
 
     def _sum(self, a: np.ndarray, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> np.ndarray:
-        zero: Any = Affine(0.0)
-        return a.sum(_axes(a, dims), keepdims=keepdim, initial=zero)
+        return np.add.reduce(a, _axes(a, dims), keepdims=keepdim, initial=Affine(0.0))  # type: ignore[call-overload]
 
     def _mean(self, a: np.ndarray, dims: Any = None, keepdim: bool = False) -> np.ndarray:
         total = np.asarray(self._sum(a, dims, keepdim), object)

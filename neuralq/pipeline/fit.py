@@ -128,6 +128,8 @@ def fit_each(
             make_q = None if judge.objects else entry.make_q
             qs.append(entry.given or (make_q(entry.problem, judge.data) if make_q else None))
     together = len(entries) > 1 and _learn_together(studies, qs, entries, method, resume)
+    for judge in judges.values() if together else ():
+        judge.expect([q for q, study in zip(qs, studies, strict=True) if q is not None and study.judge is judge])
     results = []
     for entry, study, q, original in zip(entries, studies, qs, originals, strict=True):
         study.resume, study.reporter.resumable = (resume, True) if len(entries) == 1 else (None, False)

@@ -55,7 +55,7 @@ class _Axis:
 
     def ticks(self) -> list[tuple[float, str]]:
         low, high = sorted((self.first, self.last))
-        places = MaxNLocator(5, steps=[1, 2, 5, 10], integer=self.is_log and high - low > 2).tick_values(low, high)
+        places: Any = MaxNLocator(5, steps=[1, 2, 5, 10], integer=self.is_log and high - low > 2).tick_values(low, high)
         if self.is_log and high - low <= 2:
             places = np.log10(np.outer(10.0 ** np.arange(math.floor(low), high), [1, 2, 5]).ravel())
         places = [each * (abs(each) > 1e-9 * (high - low)) + 0 for each in places if low <= each <= high]

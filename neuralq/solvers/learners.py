@@ -37,17 +37,7 @@ class Population:
     def __init__(self, losses: Sequence[Loss]) -> None:
         self.losses, self.first = losses, _Terms(losses[0])
         self.can_replay = not callable(losses[0].q.problem.cost)
-        members = [dict(_Terms(loss).named_parameters()) for loss in losses]
-        self.stacked = {
-            name: torch.stack([member[name].detach() for member in members]).requires_grad_(value.requires_grad)
-            for name, value in members[0].items()
-        }
-        buffers = [dict(_Terms(loss).named_buffers()) for loss in losses]
-        self.constants = {
-            name: torch.stack([member[name] for member in buffers])
-            for name, value in buffers[0].items()
-            if not all(member[name] is value or torch.equal(member[name], value) for member in buffers)
-        }
+        self.stacked, self.constants = stacked([_Terms(loss) for loss in losses])
         self.parameters = [each for each in self.stacked.values() if each.requires_grad]
 
     @torch.no_grad()
@@ -82,6 +72,19 @@ class _Terms(nn.Module):
 
     def forward(self, windows: Windows) -> dict[str, Tensor]:
         return self.loss.evaluate(windows)
+
+
+def stacked(modules: Sequence[nn.Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Along a new first dimension: their parameters, and those buffers in which they differ."""
+    members, buffers = (
+        [dict(named(each)) for each in modules] for named in (nn.Module.named_parameters, nn.Module.named_buffers)
+    )
+    parameters = {
+        name: torch.stack([member[name].detach() for member in members]).requires_grad_(value.requires_grad)
+        for name, value in members[0].items()
+    }
+    whole = {name: torch.stack([member[name] for member in buffers]) for name in buffers[0]}
+    return parameters, {name: each for name, each in whole.items() if (each != each[0]).any()}
 
 
 def are_alike(qs: Sequence[QFunction]) -> bool:

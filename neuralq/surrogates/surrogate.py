@@ -116,10 +116,6 @@ class Surrogate(SampledPlant, nn.Module):
         y, z = x[..., : self.n] + change, point[..., self.n :] @ self.transition + change @ self.intake
         return torch.cat([y, z] if noise is None else [y + noise, z + noise @ self.surprise], -1)
 
-    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """The noise e."""
-        return torch.randn(*shape, self.n, generator=generator, dtype=torch.float64) @ self.scatter
-
     def rest_state(self, y: Tensor, u: Tensor) -> Tensor:
         """x for a plant that has stood still."""
         own, driven = self.transition.tensor_split([self.transition.shape[1]])
@@ -200,7 +196,8 @@ class Surrogate(SampledPlant, nn.Module):
         return rows
 
     def step(self, x: Tensor, u: Tensor, generator: torch.Generator) -> Tensor:
-        return self.advance(x.cpu(), u.cpu(), self.lean[0], self.draw((len(x),), generator)).to(x)
+        noise = torch.randn(len(x), self.n, generator=generator, dtype=torch.float64) @ self.scatter
+        return self.advance(x.cpu(), u.cpu(), self.lean[0], noise).to(x)
 
     def describe(self) -> dict[str, Any]:
         """The arguments of the constructor, as JSON."""

@@ -57,7 +57,7 @@ class Terms(nn.Module):
         signs = None if signs is None else signs.reshape(-1, count).T
         kinds = self._kinds(flat.T.contiguous(), signs, wanted)
         atoms = torch.cat([torch.ones_like(flat[:, :1].T), *kinds.values()])
-        first, *others = (atoms.index_select(0, torch.from_numpy(each)) for each in columns)
+        first, *others = (atoms.index_select(0, torch.from_numpy(each).to(flat.device)) for each in columns)
         for other in others:
             first *= other
         return first.T.reshape(*variables.shape[:-1], -1)
@@ -113,7 +113,8 @@ class Terms(nn.Module):
 
     def _holds(self, kind: int) -> Tensor:
         """`[terms, factors, variables]`."""
-        return self.factors[..., None] == 1 + kind * len(self.scale) + torch.arange(len(self.scale))
+        places = torch.arange(len(self.scale), device=self.scale.device)
+        return self.factors[..., None] == 1 + kind * len(self.scale) + places
 
     def atoms(self, variables: Tensor) -> Tensor:
         """A constant, and then each kind of function of each variable. `factors` holds places among these."""

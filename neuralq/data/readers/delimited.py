@@ -1,13 +1,10 @@
 """Text files whose cells are set apart by a mark or by spaces."""
 
-import bz2
 import csv
-import gzip
+import importlib
 import itertools
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +18,7 @@ from neuralq.data.readers.table import Request, Table
 from neuralq.data.readers.text import encoding_of
 from neuralq.errors import InputError
 
-_OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_PACKED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "compression.zstd"}  # modules that open them
 _SEPARATORS = ["\t", ";", ",", "|", " "]  # a space stands for any run of them
 _WIDE = r"\s{2,}|\t"  # where a name or a text has a space in it
 _COMMENT_MARK = re.compile(r"^\s*(#+|%+|//) *(?=[^\s,;|])")
@@ -39,7 +36,7 @@ def open_text(path: Path, request: Request) -> Table:
 
 class _File:
     def __init__(self, path: Path, request: Request) -> None:
-        self.path, self.open = path, _OPENERS.get(path.suffix.lower(), open)
+        self.path, self.open = path, importlib.import_module(_PACKED.get(path.suffix.lower(), "io")).open
         with self.open(path, "rb") as file:
             sample = file.read(_SAMPLE_BYTES)
         if len(sample) == _SAMPLE_BYTES:  # a line's end lies between characters
@@ -76,7 +73,9 @@ class _File:
                 raise InputError(f"{self.path} cannot be read: {error}") from None
             line = self.first + (int(found[1]) if found[1] else int(found[2]) + 1)
             raise InputError(f"{self.path}, line {line}: {_SURPLUS if found[1] else _UNCLOSED}") from None
-        except (EOFError, zlib.error, lzma.LZMAError) as error:
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # each kind of packing has its own
             raise InputError(f"{self.path} is cut short or damaged: {error}. Restore it from a copy.") from None
 
     def _line_up(self, body: Grid) -> None:

@@ -1,0 +1,45 @@
+"""Many networks at once on a GPU, from making them to their verdicts. It needs no peer: python benchmarks/gpu.py"""
+
+import sys
+import time
+
+import numpy as np
+import torch
+from seeds import COMMIT, FIRST, fresh
+
+import neuralq as nq
+from neuralq.plants.builtin import Pendulum
+
+COST = "wrap(angle)**2 + 0.1*speed**2 + 0.001*torque**2"
+PROBLEM = nq.Problem(COST, discount=0.3, angles=["angle"], limits={"torque": (-2, 2)})
+SCORED = 16
+moments = []
+
+
+class Timed(nq.Minibatch):
+    def solve_together(self, *arguments):
+        moments.append(time.perf_counter())
+        super().solve_together(*arguments)
+        moments.append(time.perf_counter())
+
+
+def row(data, device, count):
+    began = time.perf_counter()
+    qs = [nq.MLP(PROBLEM, data, seed=seed).to(device) for seed in fresh(count)]
+    results = nq.fit_many(qs, data, solver=Timed(), seed=FIRST)
+    making, training, checking = np.diff([began, *moments[-2:], ended := time.perf_counter()])
+    accepted = [each.q for each in results if not each.reasons]
+    costs = [float(nq.evaluate(q, Pendulum()).costs.mean()) for q in accepted[:SCORED]] or [np.nan]
+    seconds = f"{making:.1f} | {training:.1f} | {checking:.1f} | {(ended - began) / count:.2f}"
+    return f"| {device} | {count:,} | {seconds} | {len(accepted):,} | {np.median(costs):.2f}; {max(costs):.2f} |"
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    log = nq.simulate(Pendulum(), duration=10, trajectories=25, seed=FIRST)
+    nq.fit_many([nq.MLP(PROBLEM, log).to("cuda") for _ in range(2)], log, solver=nq.Minibatch(steps=10))  # to warm up
+    print("| Device | Learners | Making | Training | Checks | Seconds each | Accepted | True cost: median; worst |")
+    print("|---|---|---|---|---|---|---|---|")
+    for case in sys.argv[1:] or ["cpu:1", "cpu:16", "cuda:1", "cuda:64", "cuda:1024"]:
+        print(row(log, case.split(":")[0], int(case.split(":")[1])), flush=True)
+    print(f"\nMeasured at commit {COMMIT}, with seeds from {FIRST}, on one {torch.cuda.get_device_name()}.")
