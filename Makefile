@@ -31,4 +31,5 @@ bench: .venv-bench/ready
 .venv-bench/ready: pyproject.toml constraints.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q -c constraints.txt -e ".[gym,tables]" -r benchmarks/requirements.txt
+	.venv-bench/bin/pip install -q --no-deps dm-control  # its labmaze has no wheel, and only mazes use that
 	touch $@
