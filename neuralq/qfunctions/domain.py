@@ -41,7 +41,7 @@ class Domain(nn.Module):
         rest: the input that holds a measurement y still, as rest[0] + y @ rest[1:].
         anchor: the state at which J is zero under total cost.
         homing: where only survival is rewarded, the most that learning charges for straying from the data's middle.
-        overrating: the share of J's height above the floor that came from lifting it after it sank.
+        overrating: the share of J's height above the floor that is too much, as after it sank and was lifted.
         steadying: (a, b, least), if H's curvature in each scaled input is at least `least` times aJ + b, from 0 to 1.
     """
 

@@ -24,6 +24,7 @@ _BEYOND = 0.25  # of the data's range: so is it this far outside them
 _CLEAR, _STILL = 4, 1e-3  # standard errors, and a share of the usual motion, beyond which a drift is real
 _DEAR = 4  # times the change of input that costs as much as the state's usual variation
 _FLAT = 0.01  # of the cost's usual variation
+_RUNS = 256  # that score a policy
 _JITTER = 0.25  # of each signal's spread
 _NEAR_GOAL, _AS_LOGGED = 0.3, 0.25  # shares of the starts
 
@@ -157,13 +158,26 @@ class World:
     def episode_cost(self, q: QFunction) -> float:
         """The mean under this policy, from where the logged episodes began."""
         rows = self.found.rows
-        x = self.whole(rows.states[rows.starts][thin(int(rows.starts.sum()), 256)])
-        total, weight = torch.zeros_like(x[:, 0]), torch.ones_like(x[:, 0])
+        total, _, _ = self.run(q, rows.states[rows.starts][thin(int(rows.starts.sum()), _RUNS)])
+        return float(total.mean().nan_to_num(math.inf))
+
+    @torch.no_grad()
+    def overrating(self, q: QFunction) -> Tensor:
+        """The share of J's height by which it exceeds what its own policy costs, from logged states."""
+        y = self.model.starts[thin(len(self.model.starts), _RUNS), : self.model.n]
+        total, weight, last = self.run(q, y)
+        first, last = (q.value_of(self.seen(each).to(q.domain.low)).cpu() for each in (y, last))
+        paid, promised = (each.mean() - q.domain.floor.cpu() for each in (total + weight * last, first))
+        return (1 - paid / promised).nan_to_num(0).clamp(-0.5, 0.5).to(q.domain.low)
+
+    def run(self, q: QFunction, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From these measurements, until little more counts: the cost, the discount on the rest, and the state."""
+        x, total, weight = self.whole(y), torch.zeros_like(y[:, 0]), torch.ones_like(y[:, 0])
         for _ in range(min(math.ceil(-3 / math.log(self.fade)), 1000)):
             after, cost, onward = self.step(x, q.policy(self.seen(x)).cpu())
             total, weight = total + weight * cost, weight * onward
             x = after.where(weight[:, None] > 1e-6, x)  # past its ending a run may overflow
-        return float(total.mean().nan_to_num(math.inf))
+        return total, weight, x
 
     def for_exploring(self, number: int) -> "World":
         """One sibling, taken for the truth: a policy that suits it goes where the errors matter to the cost.
