@@ -16,6 +16,7 @@ os.environ |= {
 
 import deployment  # noqa: E402
 import exact  # noqa: E402
+import learners  # noqa: E402
 import losses  # noqa: E402
 import recordings  # noqa: E402
 import safety  # noqa: E402
@@ -54,6 +55,7 @@ SLOW_PARTS = {
     "intervals": safety.intervals,
     "uneven": tracking.uneven,
     "tracked": safety.tracked_rigs,
+    "learners": learners.run,
     "c": deployment.in_c,
     "margins": deployment.margins,
     "advice": deployment.advice,

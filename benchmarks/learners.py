@@ -1,11 +1,10 @@
-"""Many networks at once on a GPU, from making them to their verdicts. It needs no peer: python benchmarks/gpu.py"""
+"""Many networks at once, from making them to their verdicts. It needs no peer, so it also runs as a script."""
 
-import sys
 import time
 
 import numpy as np
 import torch
-from seeds import COMMIT, FIRST, fresh
+from seeds import FIRST, fresh
 
 import neuralq as nq
 from neuralq.plants.builtin import Pendulum
@@ -34,12 +33,17 @@ def row(data, device, count):
     return f"| {device} | {count:,} | {seconds} | {len(accepted):,} | {np.median(costs):.2f}; {max(costs):.2f} |"
 
 
-if __name__ == "__main__":
+def run():
     torch.set_num_threads(1)
-    log = nq.simulate(Pendulum(), duration=10, trajectories=25, seed=FIRST)
-    nq.fit_many([nq.MLP(PROBLEM, log).to("cuda") for _ in range(2)], log, solver=nq.Minibatch(steps=10))  # to warm up
-    print("| Device | Learners | Making | Training | Checks | Seconds each | Accepted | True cost: median; worst |")
-    print("|---|---|---|---|---|---|---|---|")
-    for case in sys.argv[1:] or ["cpu:1", "cpu:16", "cuda:1", "cuda:64", "cuda:1024"]:
-        print(row(log, case.split(":")[0], int(case.split(":")[1])), flush=True)
-    print(f"\nMeasured at commit {COMMIT}, with seeds from {FIRST}, on one {torch.cuda.get_device_name()}.")
+    gpu, log = torch.cuda.is_available(), nq.simulate(Pendulum(), duration=10, trajectories=25, seed=FIRST)
+    warming = [nq.MLP(PROBLEM, log).to("cuda" if gpu else "cpu") for _ in range(2)]
+    nq.fit_many(warming, log, solver=nq.Minibatch(steps=10))
+    yield "| Device | Learners | Making | Training | Checks | Seconds each | Accepted | True cost: median; worst |"
+    yield "|---|---|---|---|---|---|---|---|"
+    for device, count in [("cpu", 1), ("cpu", 16), *[("cuda", each) for each in (1, 64, 1024) if gpu]]:
+        yield row(log, device, count)
+
+
+if __name__ == "__main__":
+    for line in run():
+        print(line, flush=True)
