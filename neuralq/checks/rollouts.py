@@ -104,8 +104,8 @@ class Bench:
             return Runs(self._denoised(self._to_go(subject, goal, model.starts, kept).mean()), 0.0, 0.0, [goal])
         x, kept = self._starts(subject, kept, _NOISY if cost_only else len(self.picks))
         chunks = subject.in_convoy(x, kept) if subject.in_convoy else self.course.chunks(subject.act, x, kept)
-        costs, needed, fading, quiet, doubt = x.new_zeros(_NOISY, _RUNS), self.needed, 1.0, list[Tensor](), None
-        while len(quiet) * self.chunk < min(needed, _LONGEST):
+        costs, fading, quiet, doubt = x.new_zeros(_NOISY, _RUNS), 1.0, list[Tensor](), None
+        while len(quiet) * self.chunk < min(self.needed, _LONGEST):
             path, u, kept = next(chunks)
             doubt = doubt if quiet or cost_only else self._doubt(path[:, :_NOISY], u[:, :_NOISY])
             x, y = path[-1], self.domain.cost.near_goal(path[..., :n])
@@ -123,7 +123,7 @@ class Bench:
             ends = x[:_NOISY].flatten(0, 1), kept[:_NOISY].flatten(0, 1), u[-1, :_NOISY].flatten(0, 1)
             near = goal if subject.is_linear else (ends[0].mean(0), ends[1].mean(0), ends[2].mean(0))
             costs += fading * self._to_go(subject, near, *ends[:2]).view_as(costs)
-            quiet *= needed <= _LONGEST and not subject.is_linear  # or they are only slow
+            quiet *= self.needed <= _LONGEST and not subject.is_linear  # or they are only slow
         elif self.fade < 1:
             costs += fading / (1 - self.fade) * rates[self.chunk // 2 :].mean(0)
         back = self._came_back[self.picks[: len(x)]]

@@ -89,9 +89,8 @@ class Lookahead(Solver):
                     scalars, state = descent.scalars(terms, 0), partial(_state, descent, pupil)
                     reporter(self.name, (number + 1) / lessons, q, scalars, steps=count * _DEPTH, state=state)
         q.zero_grad()
-        if (
-            self.teacher is not None
-        ):  # a smooth J rounds off the teacher's ridges, and its own policy costs a little more
+        # A smooth J rounds off the teacher's ridges, and its own policy costs a little more.
+        if self.teacher is not None:
             q.domain.overrating = self.world.overrating(q)
         return Outcome()
 

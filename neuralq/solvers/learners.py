@@ -76,15 +76,18 @@ class _Terms(nn.Module):
 
 def stacked(modules: Sequence[nn.Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Along a new first dimension: their parameters, and those buffers in which they differ."""
-    members, buffers = (
-        [dict(named(each)) for each in modules] for named in (nn.Module.named_parameters, nn.Module.named_buffers)
-    )
+    members = [dict(each.named_parameters()) for each in modules]
     parameters = {
         name: torch.stack([member[name].detach() for member in members]).requires_grad_(value.requires_grad)
         for name, value in members[0].items()
     }
-    whole = {name: torch.stack([member[name] for member in buffers]) for name in buffers[0]}
-    return parameters, {name: each for name, each in whole.items() if (each != each[0]).any()}
+    buffers = [dict(each.named_buffers()) for each in modules]
+    differing = {
+        name: torch.stack([member[name] for member in buffers])
+        for name, value in buffers[0].items()
+        if not all(member[name] is value or torch.equal(member[name], value) for member in buffers)
+    }
+    return parameters, differing
 
 
 def are_alike(qs: Sequence[QFunction]) -> bool:
